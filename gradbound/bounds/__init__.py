@@ -1,0 +1,1 @@
+"""Pure functions from measurements to numbers, in float64, without torch or Hydra."""

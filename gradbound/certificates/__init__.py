@@ -1,0 +1,1 @@
+"""Risk certificates on the 0-1 loss."""

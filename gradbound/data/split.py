@@ -1,0 +1,72 @@
+"""A data set and its splits, in the one form that the rest of gradbound sees."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from gradbound.files import digest
+from gradbound.seeds import numpy_generator
+
+DEFAULT_MAX_BYTES = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class Split:
+    """`x`: uint8 pixels or float32, as (n, features) or (n, channels, height, width). `y`: 0…k−1."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(None, {"x": self.x, "y": self.y})[:20]
+
+    def take(self, indices: np.ndarray | slice) -> "Split":
+        return Split(self.x[indices], self.y[indices])
+
+    def floats(self) -> np.ndarray:
+        """A float32 copy of the inputs, with pixels in [0, 1]."""
+        x = self.x.astype(np.float32)
+        if self.x.dtype == np.uint8:
+            x /= 255
+        return x
+
+
+@dataclass
+class Source:
+    """A data set whose splits, "train" and "test", are read when first asked for."""
+
+    read: Callable[[str], Split]
+    num_classes: int
+    train_size: int
+    note: str = ""
+    _splits: dict[str, Split] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, train: Split, test: Split, num_classes: int, note: str = "") -> "Source":
+        return cls({"train": train, "test": test}.__getitem__, num_classes, len(train), note)
+
+    def split(self, name: str) -> Split:
+        if name not in self._splits:
+            self._splits[name] = self.read(name)
+        return self._splits[name]
+
+
+def proportional_subset(labels: np.ndarray, size: int | None, seed: int) -> np.ndarray:
+    """Sorted indices of a random subset that keeps the classes' shares.
+
+    For estimates only: a certificate needs an i.i.d. sample, which this is not.
+    """
+    if size is None or size >= len(labels):
+        return np.arange(len(labels))
+    generator = numpy_generator(seed, "subset")
+    rank = np.empty(len(labels))
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        rank[members] = (generator.permutation(len(members)) + 0.5) / len(members)
+    return np.sort(np.argsort(rank, kind="stable")[:size])

@@ -1,0 +1,156 @@
+/* A padded 3x3 convolution, ReLU and 2x2 max-pooling as one float32 operation, channels last.
+ *
+ * Only the winner of a pooling window gets a gradient, and only if it is positive, so both
+ * backward passes skip about seven eighths of the work of a dense convolution.
+ * The sizes are compile-time constants, which keeps the accumulators in registers:
+ * CIN, COUT, SIDE (the input's even height and width) and LANES (floats in a vector).
+ */
+#include <stdint.h>
+#include <string.h>
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t mask __attribute__((vector_size(4 * LANES)));
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define VECTORS(floats) (((floats) + LANES - 1) / LANES)
+#define HALF (SIDE / 2)
+#define CELLS (HALF * HALF)
+#define PITCH ((SIDE + 2) * CIN)            /* floats in a row of the zero-padded image */
+#define PADDED ((SIDE + 2) * PITCH + LANES) /* a patch's last vector may overhang */
+#define OUT_VECTORS VECTORS(COUT)
+#define ROW_VECTORS VECTORS(3 * CIN)        /* a 3x3 patch is three runs of 3 * CIN floats */
+#define PATCH_VECTORS (3 * ROW_VECTORS)
+#define TILE 14                             /* accumulators that fit sixteen registers */
+
+/* Where the patch of pixel `corner` (0 to 3) of pooling window `cell` starts in the padded image. */
+INLINE int patch_start(int cell, int corner) {
+    return (2 * (cell / HALF) + corner / 2) * PITCH + (2 * (cell % HALF) + corner % 2) * CIN;
+}
+
+INLINE int patch_offset(int vector) {
+    return vector / ROW_VECTORS * PITCH + vector % ROW_VECTORS * LANES;
+}
+
+INLINE void pad(const float *image, float *padded) {
+    memset(padded, 0, PADDED * sizeof(float));
+    for (int row = 0; row < SIDE; row++)
+        memcpy(padded + (row + 1) * PITCH + CIN, image + row * SIDE * CIN, SIDE * CIN * sizeof(float));
+}
+
+/* `count` (at most 3) vectors of output channels of one pooling window. */
+INLINE void window(const float *patch, const vec *weight, const vec *bias, int count,
+                   vec *best, mask *winner) {
+    vec sum[4][3];
+    UNROLL for (int corner = 0; corner < 4; corner++)
+        UNROLL for (int v = 0; v < count; v++) sum[corner][v] = bias[v];
+    for (int row = 0; row < 3; row++, patch += PITCH)
+        for (int i = 0; i < 3 * CIN; i++, weight += OUT_VECTORS)
+            UNROLL for (int corner = 0; corner < 4; corner++)
+                UNROLL for (int v = 0; v < count; v++)
+                    sum[corner][v] += patch[patch_start(0, corner) + i] * weight[v];
+    UNROLL for (int v = 0; v < count; v++) {
+        vec top = {0};
+        mask index = (mask){0} + 4;
+        UNROLL for (int corner = 0; corner < 4; corner++) {
+            vec value = sum[corner][v];
+            mask wins = (value > top) | (value != value); /* as PyTorch: first of ties; NaN spreads */
+            top = (vec)(((mask)value & wins) | ((mask)top & ~wins));
+            index = (corner & wins) | (index & ~wins);
+        }
+        best[v] = top;
+        winner[v] = index;
+    }
+}
+
+/* weight: [3][3 * CIN][OUT_VECTORS]. winners: the winning corner, or 4 where ReLU is off. */
+void forward(int images, const float *x, const vec *weight, const vec *bias, float *y,
+             uint8_t *winners) {
+#pragma omp parallel for
+    for (int64_t n = 0; n < images; n++) {
+        float padded[PADDED];
+        pad(x + n * SIDE * SIDE * CIN, padded);
+        for (int cell = 0; cell < CELLS; cell++) {
+            vec best[OUT_VECTORS];
+            union { mask vectors[OUT_VECTORS]; int32_t each[OUT_VECTORS * LANES]; } winner;
+            UNROLL for (int v = 0; v < OUT_VECTORS; v += 3)
+                window(padded + patch_start(cell, 0), weight + v, bias + v, MIN(3, OUT_VECTORS - v),
+                       best + v, winner.vectors + v);
+            int64_t out = (n * CELLS + cell) * COUT;
+            memcpy(y + out, best, COUT * sizeof(float));
+            for (int c = 0; c < COUT; c++) winners[out + c] = (uint8_t)winner.each[c];
+        }
+    }
+}
+
+/* target[v] += sum over i of scale[i] * source[start[i]][v], for every vector v of a patch.
+ * One of source and target lies in a padded image, the other is a packed patch. */
+INLINE void add_patches(int count, const float *scale, const int *start, const float *source,
+                        float *target, int source_is_image) {
+    UNROLL for (int first = 0; first < PATCH_VECTORS; first += TILE) {
+        const int size = MIN(TILE, PATCH_VECTORS - first);
+        vec sum[TILE] = {{0}};
+        for (int i = 0; i < count; i++)
+            UNROLL for (int v = 0; v < size; v++) {
+                int offset = source_is_image ? patch_offset(first + v) : (first + v) * LANES;
+                sum[v] += scale[i] * *(const vec *)(source + start[i] + offset);
+            }
+        UNROLL for (int v = 0; v < size; v++)
+            *(vec *)(target + (source_is_image ? (first + v) * LANES : patch_offset(first + v))) += sum[v];
+    }
+}
+
+/* dweight: [slices][COUT][PATCH_VECTORS] and dbias: [slices][COUT], both zeroed. A fixed number of
+ * slices makes the order of summation, and so the result, independent of the number of threads. */
+void weight_gradient(int images, int slices, const float *x, const float *dy,
+                     const uint8_t *winners, float *dweight, float *dbias) {
+#pragma omp parallel for
+    for (int slice = 0; slice < slices; slice++)
+        for (int64_t n = slice; n < images; n += slices) {
+            float padded[PADDED], scale[CELLS];
+            int start[CELLS], corner_start[5] = {0, CIN, PITCH, PITCH + CIN, 0};
+            pad(x + n * SIDE * SIDE * CIN, padded);
+            for (int c = 0; c < COUT; c++) {
+                int count = 0;
+                for (int row = 0; row < HALF; row++)
+                    UNROLL for (int column = 0; column < HALF; column++) {
+                        int64_t out = (n * CELLS + row * HALF + column) * COUT + c;
+                        scale[count] = dy[out];
+                        start[count] = 2 * (row * PITCH + column * CIN) + corner_start[winners[out]];
+                        count += winners[out] < 4;
+                    }
+                float total = 0;
+#pragma omp simd reduction(+ : total)
+                for (int i = 0; i < count; i++) total += scale[i];
+                dbias[slice * COUT + c] += total;
+                add_patches(count, scale, start, padded,
+                            dweight + (slice * COUT + c) * PATCH_VECTORS * LANES, 1);
+            }
+        }
+}
+
+/* weight: [COUT][PATCH_VECTORS], with zeros where a row's last vector overhangs. */
+void input_gradient(int images, const float *weight, const float *dy, const uint8_t *winners,
+                    float *dx) {
+#pragma omp parallel for
+    for (int64_t n = 0; n < images; n++) {
+        float padded[PADDED] = {0};
+        for (int cell = 0; cell < CELLS; cell++) {
+            float scale[5][COUT];
+            int start[5][COUT], count[5] = {0};
+            int64_t out = (n * CELLS + cell) * COUT;
+            for (int c = 0; c < COUT; c++) {
+                int corner = winners[out + c], slot = count[corner]++;
+                scale[corner][slot] = dy[out + c];
+                start[corner][slot] = c * PATCH_VECTORS * LANES;
+            }
+            for (int corner = 0; corner < 4; corner++)
+                add_patches(count[corner], scale[corner], start[corner], weight,
+                            padded + patch_start(cell, corner), 0);
+        }
+        for (int row = 0; row < SIDE; row++)
+            memcpy(dx + (n * SIDE + row) * SIDE * CIN, padded + (row + 1) * PITCH + CIN,
+                   SIDE * CIN * sizeof(float));
+    }
+}

@@ -1,0 +1,54 @@
+"""Inputs and labels as two tensors that stay on the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradbound.data.split import Split
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: Tensor
+    y: Tensor
+
+    @classmethod
+    def from_split(cls, split: Split, standardise_like: Split | None = None) -> "Examples":
+        """With `standardise_like`, each channel (or feature) is scaled by that split's moments."""
+        x = split.floats()
+        if standardise_like is not None:
+            reference = standardise_like.floats()
+            axes = (0, *range(2, reference.ndim))
+            std = reference.std(axes, dtype=np.float64, keepdims=True)
+            x -= reference.mean(axes, dtype=np.float64, keepdims=True).astype(np.float32)
+            x /= np.where(std > 0, std, 1).astype(np.float32)
+        return cls(torch.from_numpy(x), torch.tensor(split.y))
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def to(self, device: torch.device | str) -> "Examples":
+        return Examples(self.x.to(device), self.y.to(device))
+
+    def take(self, indices: Tensor | np.ndarray) -> "Examples":
+        rows = torch.as_tensor(indices, device=self.x.device)
+        return Examples(self.x.index_select(0, rows), self.y.index_select(0, rows))
+
+    def chunks(self, size: int) -> Iterator["Examples"]:
+        for x, y in zip(self.x.split(size), self.y.split(size), strict=True):
+            yield Examples(x, y)
+
+    def shuffled_batches(self, size: int, generator: torch.Generator) -> Iterator["Examples"]:
+        order = torch.randperm(len(self), generator=generator).to(self.x.device)
+        for indices in order.split(size):
+            yield self.take(indices)
+
+    @property
+    def chunk_size(self) -> int:
+        """Examples for one pass: on a CPU few enough to stay in the cache."""
+        if self.x.is_cuda:
+            return 2048
+        return max(32, min(1024, 400_000 // self.x[0].numel()))

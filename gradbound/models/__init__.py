@@ -1,0 +1,19 @@
+"""The built-in architectures. Each takes `input_shape` and `num_classes`, and returns logits."""
+
+from gradbound.models.budgeted import cnn, mlp
+from gradbound.models.cifar_nets import densenet121, efficientnet_b0, googlenet, mobilenet, vgg
+from gradbound.models.resnet import preact_resnet18, resnet18
+from gradbound.models.small import convnet
+
+__all__ = [
+    "cnn",
+    "convnet",
+    "densenet121",
+    "efficientnet_b0",
+    "googlenet",
+    "mlp",
+    "mobilenet",
+    "preact_resnet18",
+    "resnet18",
+    "vgg",
+]

@@ -1,0 +1,33 @@
+"""Pieces that the convolutional nets share."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from gradbound.errors import ModelError
+
+SIDE = 32
+
+
+def image_shape(input_shape: Sequence[int]) -> tuple[int, int, int]:
+    """Channels, height and width once `padding` has been applied."""
+    if len(input_shape) != 3:
+        raise ModelError(
+            f"A convolutional net needs images, but each input has shape {tuple(input_shape)}. "
+            "Use model=mlp for flat features."
+        )
+    channels, height, width = input_shape
+    return channels, max(height, SIDE), max(width, SIDE)
+
+
+def padding(input_shape: Sequence[int]) -> list[nn.Module]:
+    """Pads small images to 32×32 inside the net, so that gradients are by the real pixels."""
+    _, height, width = image_shape(input_shape)
+    rows, columns = height - input_shape[1], width - input_shape[2]
+    if not rows and not columns:
+        return []
+    return [nn.ZeroPad2d((columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))]
+
+
+def pooled_classifier(channels: int, num_classes: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, num_classes)]

@@ -1,0 +1,90 @@
+"""ResNet18 for 32×32 images, its ablations (appendix C.1), and its pre-activation form."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from gradbound.models.parts import image_shape, padding, pooled_classifier
+
+
+def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+
+
+def _norm(channels: int, batchnorm: bool) -> nn.Module:
+    return nn.BatchNorm2d(channels) if batchnorm else nn.Identity()
+
+
+def _block_sizes(width: int) -> Iterator[tuple[int, int, int]]:
+    """Input channels, output channels and stride of the eight blocks."""
+    for stage in range(4):
+        outputs = width << stage
+        yield (outputs // 2, outputs, 2) if stage else (outputs, outputs, 1)
+        yield outputs, outputs, 1
+
+
+class Block(nn.Module):
+    """torchvision's BasicBlock cannot drop its skip connection."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, skip: bool, batchnorm: bool) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            _conv(inputs, outputs, stride=stride),
+            _norm(outputs, batchnorm),
+            nn.ReLU(inplace=True),
+            _conv(outputs, outputs),
+            _norm(outputs, batchnorm),
+        )
+        self.shortcut: nn.Module | None = nn.Identity() if skip else None
+        if skip and stride > 1:
+            projection = _conv(inputs, outputs, 1, stride)
+            self.shortcut = nn.Sequential(projection, _norm(outputs, batchnorm))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.body(x)
+        if self.shortcut is not None:
+            y += self.shortcut(x)
+        return y.relu_()
+
+
+class PreActBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True))
+        self.body = nn.Sequential(
+            _conv(inputs, outputs, stride=stride),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            _conv(outputs, outputs),
+        )
+        self.projection = _conv(inputs, outputs, 1, stride) if stride > 1 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.activate(x)
+        return self.body(activated) + (x if self.projection is None else self.projection(activated))
+
+
+def resnet18(
+    input_shape: Sequence[int],
+    num_classes: int,
+    width: int = 64,
+    skip: bool = True,
+    batchnorm: bool = True,
+) -> nn.Sequential:
+    return nn.Sequential(
+        *padding(input_shape),
+        _conv(image_shape(input_shape)[0], width),
+        _norm(width, batchnorm),
+        nn.ReLU(inplace=True),
+        *(Block(*sizes, skip, batchnorm) for sizes in _block_sizes(width)),
+        *pooled_classifier(8 * width, num_classes),
+    )
+
+
+def preact_resnet18(input_shape: Sequence[int], num_classes: int, width: int = 64) -> nn.Sequential:
+    return nn.Sequential(
+        *padding(input_shape),
+        _conv(image_shape(input_shape)[0], width),
+        *(PreActBlock(*sizes) for sizes in _block_sizes(width)),
+        *pooled_classifier(8 * width, num_classes),
+    )

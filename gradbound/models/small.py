@@ -1,0 +1,37 @@
+"""Convolutional nets given layer by layer, for certificates, where every weight costs KL."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from gradbound.errors import ModelError
+from gradbound.models.budgeted import dense_layers
+from gradbound.models.parts import image_shape
+
+
+def convnet(
+    input_shape: Sequence[int],
+    num_classes: int,
+    channels: Sequence[int] = (8, 12),
+    kernel_size: int = 5,
+    padded: bool = False,
+    repeats: int = 1,
+    batchnorm: bool = False,
+    hidden: Sequence[int] = (),
+) -> nn.Sequential:
+    """A stage for each entry of `channels`: a convolution, pooling, and `repeats` − 1 more."""
+    image_shape(input_shape)
+    inputs, rows, columns = input_shape
+    trimmed = 0 if padded else kernel_size - 1
+    layers: list[nn.Module] = []
+    for outputs in channels:
+        for repeat in range(repeats if layers else 1):
+            layers.append(nn.Conv2d(inputs, outputs, kernel_size, padding=padded * (kernel_size // 2)))
+            inputs, rows, columns = outputs, rows - trimmed, columns - trimmed
+            if not repeat:
+                layers.append(nn.MaxPool2d(2))
+                rows, columns = rows // 2, columns // 2
+            layers += [nn.BatchNorm2d(outputs), nn.ReLU()] if batchnorm else [nn.ReLU()]
+    if min(rows, columns) < 1:
+        raise ModelError(f"Images of shape {tuple(input_shape)} are too small for this convnet.")
+    return nn.Sequential(*layers, *dense_layers([inputs * rows * columns, *hidden, num_classes]))

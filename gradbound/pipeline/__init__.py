@@ -1,0 +1,1 @@
+"""Runs: their stages, the store, and the records that reports read."""

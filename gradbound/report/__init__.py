@@ -1,0 +1,1 @@
+"""Figures, tables, verdicts and the page, from stored results only."""
