@@ -33,6 +33,9 @@ class Examples:
     def to(self, device: torch.device | str) -> "Examples":
         return Examples(self.x.to(device), self.y.to(device))
 
+    def double(self) -> "Examples":
+        return Examples(self.x.double(), self.y)
+
     def take(self, indices: Tensor | np.ndarray) -> "Examples":
         rows = torch.as_tensor(indices, device=self.x.device)
         return Examples(self.x.index_select(0, rows), self.y.index_select(0, rows))

@@ -16,6 +16,11 @@ def device_of(model: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
+def model_state(model: nn.Module) -> dict[str, Tensor]:
+    """Unlike `state_dict`, with the non-persistent buffers, and each tied tensor once."""
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
 def torch_generator(seed: int, *purpose: str | int) -> torch.Generator:
     """Always on the CPU, so that a seed gives the same draws on every device."""
     return torch.Generator().manual_seed(derive_seed(seed, *purpose))
@@ -49,6 +54,13 @@ def full_precision() -> Iterator[None]:
     finally:
         for operation, precision in zip(operations, previous, strict=True):
             operation.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """The caller's no_grad, autocast and seed neither count nor change."""
+    with torch.inference_mode(False), torch.enable_grad(), full_precision(), seeded(0, "library"):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,0 +1,102 @@
+"""What was measured at draws from the prior, and its reduction to a few numbers a draw."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradbound.bounds.terms import Sample, Terms
+from gradbound.files import Artifact
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One weight vector on n examples. After a forward pass alone there are no gradients."""
+
+    loss: np.ndarray
+    s: np.ndarray | None = None
+    grad_sq: np.ndarray | None = None
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32) if values.max() < np.finfo(np.float32).max else values
+
+
+def pack(draws: Sequence[Draw], labels: np.ndarray, info: dict[str, float | None]) -> Artifact:
+    """Eight bytes for each draw and example: ℓ and ln s. ‖∇ₓℓ‖ is kept only as statistics."""
+    arrays = {"labels": labels.astype(np.int32), "loss": _compact(np.stack([d.loss for d in draws]))}
+    if draws[0].s is not None:
+        squares = np.array([draw.grad_sq for draw in draws])
+        with np.errstate(divide="ignore"):
+            arrays["log_s"] = np.log(np.array([draw.s for draw in draws])).astype(np.float32)
+        arrays["mean_grad_sq"] = squares.mean(axis=1)
+        arrays["mean_grad_norm"] = np.sqrt(squares).mean(axis=1)
+        arrays["max_grad_norm"] = np.sqrt(squares.max(axis=1))
+    return Artifact(arrays, dict(info))
+
+
+def label_balance(loss: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Mean and std over labels of the class's mean loss, and the std from sampling alone."""
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    means = np.bincount(classes, loss) / counts
+    variances = np.bincount(classes, (loss - means[classes]) ** 2) / np.maximum(counts - 1, 1)
+    return {
+        "label_mean": means.mean(),
+        "label_std": means.std(ddof=1) if len(means) > 1 else 0.0,
+        "label_sampling_std": np.sqrt((variances / counts).mean()),
+    }
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`per_draw[name][i]` and `terms[λ][i]` belong to draw i."""
+
+    per_draw: dict[str, np.ndarray]
+    terms: dict[float, list[Terms]]
+    largest_variance: float | None
+    full_over_diagonal: float | None
+
+    @property
+    def draws(self) -> int:
+        return len(self.per_draw["mean_loss"])
+
+    def statistics(self) -> dict[str, float | None]:
+        """Averages over the draws, but for the largest loss."""
+        return {name: float(values.mean()) for name, values in self.per_draw.items()} | {
+            "max_loss": float(self.per_draw["max_loss"].max()),
+            "full_over_diagonal": self.full_over_diagonal,
+            "draws": self.draws,
+        }
+
+    def exceedances(self, lam: float) -> dict[str, float]:
+        """How often Lemma 3.3 fails, without and with the label term, beyond rounding."""
+        phi, gradient, label = np.array([(t.log_mgf, t.gradient, t.label) for t in self.terms[lam]]).T
+        slack = 1 + 1e-9
+        return {
+            "phi_over_t": float((phi > gradient * slack).mean()),
+            "phi_over_t_plus_r": float((phi > (gradient + label) * slack).mean()),
+        }
+
+
+def summarise(blocks: Iterable[Artifact], lams: Sequence[float], m: int) -> Summary:
+    """Reads one block of draws at a time, so that memory does not grow with their number."""
+    rows: list[dict[str, float]] = []
+    terms: dict[float, list[Terms]] = {lam: [] for lam in lams}
+    first_info = None
+    for block in blocks:
+        first_info = first_info or block.info
+        arrays, labels = block.arrays, block.arrays["labels"]
+        for index, stored_loss in enumerate(arrays["loss"]):
+            loss = stored_loss.astype(np.float64)
+            row = {"mean_loss": loss.mean(), "max_loss": loss.max(), **label_balance(loss, labels)}
+            if "log_s" in arrays:
+                sample = Sample(loss, np.exp(arrays["log_s"][index].astype(np.float64)), labels)
+                row["mean_s"] = sample.mean_s
+                for name in ("mean_grad_sq", "mean_grad_norm", "max_grad_norm"):
+                    row[name] = arrays[name][index]
+                for lam, found in zip(terms, sample.terms(list(terms), m) if lams else [], strict=True):
+                    terms[lam].append(found)
+            rows.append(row)
+    assert first_info is not None
+    per_draw = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    return Summary(per_draw, terms, first_info["largest_variance"], first_info["full_over_diagonal"])

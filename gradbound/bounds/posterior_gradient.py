@@ -1,0 +1,68 @@
+"""The finite bound E_q L_D ≤ E_q L_S + (E_q[T + R] + KL + ln(H/δ))/λ (docs/theory.md)."""
+
+import math
+from dataclasses import dataclass
+
+from gradbound.bounds.kinds import ESTIMATE, MODEL_BASED
+from gradbound.checks import PROBABILITY
+
+
+def lambda_grid(m: int) -> list[float]:
+    """25 values from m/2048 to 2m, fixed by m alone."""
+    return [m * 2 ** (-step / 2) for step in range(22, -3, -1)]
+
+
+@dataclass(frozen=True)
+class PosteriorMeasurement:
+    """`gradient`, `label` and `log_mgf` are E_q T, E_q R and E_q Φ on `lambda_grid(m)`."""
+
+    m: int
+    empirical: float
+    kl: float
+    log_prior_choices: float
+    gradient: list[float]
+    label: list[float]
+    log_mgf: list[float]
+    full_covariance: bool
+    plug_ins_held_out: bool
+
+
+@dataclass(frozen=True)
+class GradientBound:
+    """In the units of the loss. `confidence_term` is ln(H/δ), for H choices of λ and prior."""
+
+    value: float
+    kind: str
+    lam: float
+    empirical: float
+    gradient: float
+    label: float
+    log_mgf: float
+    kl: float
+    confidence_term: float
+    delta: float
+
+
+def posterior_gradient_bound(measured: PosteriorMeasurement, delta: float) -> GradientBound:
+    grid = lambda_grid(measured.m)
+    delta = PROBABILITY.check("delta", delta)
+    confidence_term = math.log(len(grid) / delta) + measured.log_prior_choices
+    kind = MODEL_BASED if measured.full_covariance and measured.plug_ins_held_out else ESTIMATE
+    bounds = [
+        GradientBound(
+            measured.empirical + (gradient + label + measured.kl + confidence_term) / lam,
+            kind,
+            lam,
+            measured.empirical,
+            gradient,
+            label,
+            log_mgf,
+            measured.kl,
+            confidence_term,
+            delta,
+        )
+        for lam, gradient, label, log_mgf in zip(
+            grid, measured.gradient, measured.label, measured.log_mgf, strict=True
+        )
+    ]
+    return min(bounds, key=lambda bound: bound.value)

@@ -1,0 +1,59 @@
+"""Inequalities on the 0-1 risk. `r` bounds the empirical risk of the posterior from above."""
+
+import math
+from collections.abc import Callable
+
+from scipy.special import betainccinv
+
+from gradbound.bounds.binary_kl import kl_inverse
+
+CATONI_BETAS = tuple(2 ** (step / 4) for step in range(-28, 16))
+DZIUGAITE_ROY_B, DZIUGAITE_ROY_C = 100, 0.1
+
+
+def monte_carlo_upper(estimate: float, draws: int, delta: float) -> float:
+    """r⁺ = kl⁻¹(r̂, ln(2/δ′)/N), for N independent draws."""
+    return kl_inverse(estimate, math.log(2 / delta) / draws)
+
+
+def _maurer_budget(kl: float, n: int, delta: float) -> float:
+    return (kl + math.log(2 * math.sqrt(n) / delta)) / n
+
+
+def pac_bayes_kl(r: float, kl: float, n: int, delta: float) -> float:
+    """kl⁻¹(r, (KL + ln(2√n/δ))/n)."""
+    return kl_inverse(r, _maurer_budget(kl, n, delta))
+
+
+def mcallester(r: float, kl: float, n: int, delta: float) -> float:
+    """PAC-Bayes-kl relaxed by Pinsker's inequality."""
+    return min(1.0, r + math.sqrt(_maurer_budget(kl, n, delta) / 2))
+
+
+def catoni(r: float, kl: float, n: int, delta: float) -> float:
+    """(1 − exp(−βr − (KL + ln(H/δ))/n))/(1 − e^(−β)) at the best of H fixed values of β."""
+    budget = (kl + math.log(len(CATONI_BETAS) / delta)) / n
+    return min(1.0, *(math.expm1(-beta * r - budget) / math.expm1(-beta) for beta in CATONI_BETAS))
+
+
+INEQUALITIES: dict[str, Callable[[float, float, int, float], float]] = {
+    "kl": pac_bayes_kl,
+    "mcallester": mcallester,
+    "catoni": catoni,
+}
+
+
+def dziugaite_roy_confidence_term(j: int, m: int, delta: float) -> float:
+    return 2 * math.log(j) + math.log(math.pi**2 * m / (6 * delta))
+
+
+def dziugaite_roy(r: float, kl: float, j: int, m: int, delta: float) -> float:
+    """Dziugaite and Roy 2017, for the prior variance c·e^(−j/b)."""
+    return kl_inverse(r, (kl + dziugaite_roy_confidence_term(j, m, delta)) / (m - 1))
+
+
+def binomial_upper(errors: int, n: int, delta: float) -> float:
+    """The exact (Clopper–Pearson) upper confidence limit of an error rate, rounded up."""
+    if errors == n:
+        return 1.0
+    return min(1.0, float(betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-10))

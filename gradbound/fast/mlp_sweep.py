@@ -1,0 +1,74 @@
+"""One standard-normal draw of a ReLU MLP, probed at several prior variances at once.
+
+ReLU commutes with positive scaling. With weights σZ and biases σz, layer l's activations are σ^l
+times those of the net with weights Z and biases z/σ^(l−1). So the first layer is the same for
+every σ, and no weight is ever scaled.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gradbound.fast.conv_pool import is_plain
+from gradbound.measure.covariance import Covariance
+from gradbound.measure.examples import Examples
+from gradbound.measure.gradients import example_losses, reduce_gradients
+from gradbound.measure.losses import Loss
+
+_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
+    """The dense layers, if the model is exactly Flatten, Linear, (ReLU, Linear)*, untied."""
+    if not is_plain(model, nn.Sequential):
+        return None
+    assert isinstance(model, nn.Sequential)
+    layers = list(model)
+    kinds = [nn.Flatten, nn.Linear, *[nn.ReLU, nn.Linear] * (len(layers) // 2 - 1)]
+    if len(layers) != len(kinds) or not all(map(is_plain, layers, kinds)):
+        return None
+    dense = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    flattens_all = (layers[0].start_dim, layers[0].end_dim) == (1, -1)
+    return dense if flattens_all and len(list(model.parameters())) == 2 * len(dense) else None
+
+
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    # oneDNN fuses the ReLU, and uses AVX-512 on processors where torch's BLAS does not.
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
+    y = functional.linear(x, weight, bias)
+    return y.relu_() if relu else y
+
+
+class MlpSweep:
+    """`layers` hold the standard-normal draw, and `stds` are the values of σ."""
+
+    def __init__(
+        self, layers: list[nn.Linear], stds: Sequence[float], loss: Loss, covariance: Covariance
+    ) -> None:
+        self.weights = [layer.weight.detach() for layer in layers]
+        self.transposed = [weight.T.contiguous() for weight in self.weights]
+        self.biases = [layer.bias.detach() for layer in layers]
+        self.stds, self.loss, self.covariance = stds, loss, covariance
+
+    def __call__(self, chunk: Examples) -> Tensor:
+        """Shape (variances, 3, examples): ℓ, s and ‖∇ₓℓ‖²."""
+        first = _dense(chunk.x.flatten(1), self.weights[0], self.biases[0], len(self.weights) > 1)
+        return torch.stack([self._at(std, first, chunk.y) for std in self.stds])
+
+    def _at(self, std: float, first: Tensor, labels: Tensor) -> Tensor:
+        depth, activations = len(self.weights), [first]
+        for index in range(1, depth):
+            bias = self.biases[index] / std**index
+            activations.append(_dense(activations[-1], self.weights[index], bias, index < depth - 1))
+        with torch.enable_grad():
+            logits = (activations.pop().double() * std**depth).requires_grad_()
+            losses = example_losses(self.loss, logits, labels)
+            (gradient,) = torch.autograd.grad(losses.sum(), logits)
+        gradient = _dense(gradient.to(first.dtype), self.transposed[-1])
+        for transposed in reversed(self.transposed[:-1]):
+            gradient = torch.ops.aten.threshold_backward(gradient, activations.pop(), 0)
+            gradient = _dense(gradient, transposed)
+        return reduce_gradients(losses, gradient, labels, self.covariance, std**depth)

@@ -1,0 +1,95 @@
+"""Σ_y, each class's covariance in the space of the network's input, and s = ∇ₓℓᵀ Σ_y ∇ₓℓ."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradbound.checks import COVARIANCE
+from gradbound.errors import DataError
+from gradbound.measure.examples import Examples
+
+
+class Covariance(Protocol):
+    def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        """s for each row of `gradients`."""
+
+    def largest_variance(self) -> float:
+        """σ_y² of Theorem 3.4: the largest eigenvalue of any Σ_y."""
+
+
+@dataclass(frozen=True)
+class Isotropic:
+    variance: float
+
+    def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        return self.variance * gradients.square().sum(1)
+
+    def largest_variance(self) -> float:
+        return self.variance
+
+
+@dataclass(frozen=True)
+class Diagonal:
+    variances: Tensor
+
+    def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        return torch.linalg.vecdot(gradients.square(), self.variances.to(gradients)[labels])
+
+    def largest_variance(self) -> float:
+        return float(self.variances.max())
+
+
+@dataclass(frozen=True)
+class Full:
+    """Σ_y = FᵀF. With fewer examples than coordinates, F is far smaller than Σ_y."""
+
+    factors: dict[int, Tensor]
+
+    def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        s = gradients.new_zeros(len(labels))
+        for label in labels.unique().tolist():
+            rows = torch.nonzero(labels == label)[:, 0]
+            projected = gradients[rows] @ self.factors[label].to(gradients).T
+            s = s.index_add(0, rows, projected.square().sum(1))
+        return s
+
+    def largest_variance(self) -> float:
+        grams = (f @ f.T if len(f) < f.shape[1] else f.T @ f for f in self.factors.values())
+        return max(float(torch.linalg.eigvalsh(gram)[-1]) for gram in grams)
+
+
+def _class_factor(examples: Examples, label: int, weights: Tensor | None) -> Tensor:
+    members = examples.y == label
+    if members.sum() < 2:
+        raise DataError(
+            f"Class {label} has one example here, so its covariance cannot be measured. "
+            "Give it more examples, or give the covariance as a number."
+        )
+    x = examples.x[members].flatten(1).double()
+    shares = torch.ones_like(x[:, 0]) if weights is None else weights.to(x)[members]
+    shares /= shares.sum().clamp_min(torch.finfo(x.dtype).tiny)
+    return x.sub_(shares @ x).mul_(shares.sqrt()[:, None])
+
+
+def measure_covariance(
+    mode: str | float, examples: Examples, weights: Tensor | None = None
+) -> Covariance:
+    """The covariance of the (weighted) sample itself. A number is σ_y², a variance."""
+    mode = COVARIANCE.check("covariance", mode)
+    if isinstance(mode, float):
+        return Isotropic(mode)
+    labels, dtype = examples.y.unique().tolist(), examples.x.dtype
+    factors = ((label, _class_factor(examples, label, weights)) for label in labels)
+    if mode == "full":
+        return Full({label: _at_most_square(factor).to(dtype) for label, factor in factors})
+    variances = examples.x.new_zeros(max(labels) + 1, examples.x[0].numel())
+    for label, factor in factors:
+        variances[label] = factor.square().sum(0)
+    return Diagonal(variances) if mode == "diagonal" else Isotropic(float(variances.max()))
+
+
+def _at_most_square(factor: Tensor) -> Tensor:
+    rows, columns = factor.shape
+    return torch.linalg.qr(factor, mode="r").R if rows > 2 * columns else factor

@@ -1,0 +1,124 @@
+"""A private copy of the user's model, and the checks that it treats each example on its own."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradbound.errors import DataError, ModelError
+from gradbound.measure.examples import Examples
+from gradbound.measure.runtime import seeded
+
+CHECKED_EXAMPLES = 8
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """In eval mode and at least float32. Whatever happens to it leaves `model` as it was."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise ModelError("The model has lazy layers: run one batch through it first.")
+    # deepcopy refuses tensors that are part of a graph, such as cached activations.
+    computed: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    duplicate = copy.deepcopy(model, computed).eval()
+    duplicate.zero_grad()
+    return duplicate if dtype_of(duplicate) == torch.float64 else duplicate.float()
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    double = any(tensor.dtype == torch.float64 for tensor in model.parameters())
+    return torch.float64 if double else torch.float32
+
+
+def _traced(model: nn.Module, x: Tensor) -> list[tuple[str, Tensor]]:
+    """Each submodule's output, in the order in which they finish. The model's own is last."""
+    outputs: list[tuple[str, Tensor]] = []
+
+    def recorder(name: str) -> Any:
+        def record(module: nn.Module, _: Any, output: Any) -> None:
+            if isinstance(output, Tensor):
+                outputs.append((f"layer {name} ({type(module).__name__})", output.clone()))
+
+        return record
+
+    handles = [
+        module.register_forward_hook(recorder(name))
+        for name, module in model.named_modules()
+        if name and not isinstance(module, torch.jit.ScriptModule)
+    ]
+    try:
+        logits = model(x.clone())
+        return [*outputs, ("its forward method", logits)]
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    if first.shape != second.shape:
+        return True
+    if not first.numel():
+        return False
+    first, second = first.double(), second.double()
+    return bool((first - second).abs().max() > tolerance * first.abs().max())
+
+
+def _check_logits(model: nn.Module, x: Tensor, labels: Tensor) -> None:
+    try:
+        logits = model(x.clone())
+    except (RuntimeError, TypeError, IndexError, ValueError) as error:
+        raise ModelError(
+            f"The model fails on a batch of shape {tuple(x.shape)} and type {x.dtype}: {error}"
+        ) from error
+    if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != len(x):
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise ModelError(f"The model must return logits of shape (examples, classes), not {found}.")
+    if labels.max() >= logits.shape[1]:
+        raise DataError(
+            f"The data has the label {int(labels.max())}, but the model returns only "
+            f"{logits.shape[1]} logits. Labels run from 0, with a logit for each class."
+        )
+
+
+@torch.no_grad()
+def check_model(model: nn.Module, examples: Examples, has_logit_per_class: bool = True) -> None:
+    """Refuse a model that is random, or in which one example changes another's output."""
+    x = examples.x[torch.linspace(0, len(examples) - 1, CHECKED_EXAMPLES).long()]
+    with seeded(0, "inspection"):
+        if has_logit_per_class:
+            _check_logits(model, x, examples.y)
+        reference = _traced(model, x)
+        for _ in range(2):
+            for (name, first), (_, second) in zip(reference, _traced(model, x), strict=False):
+                if _differ(first, second, 1e-6):
+                    raise ModelError(
+                        f"The model is random in eval mode: {name} gives two outputs for one "
+                        "input. Dropout and noise must follow self.training."
+                    )
+        for kept in (slice(0, None, 2), slice(1, None, 2)):
+            others = 2 * x.flip(0) + 1 if x.is_floating_point() else x.roll(2, 0)
+            others[kept] = x[kept]
+            _refuse_coupling(reference, _traced(model, others), kept)
+
+
+def _refuse_coupling(
+    reference: list[tuple[str, Tensor]], changed: list[tuple[str, Tensor]], kept: slice
+) -> None:
+    if not _differ(reference[-1][1][kept], changed[-1][1][kept], 1e-5):
+        return
+    culprits = (
+        name
+        for (name, first), (_, second) in zip(reference, changed, strict=False)
+        if first.shape[:1] == (CHECKED_EXAMPLES,) and _differ(first[kept], second[kept], 1e-5)
+    )
+    raise ModelError(
+        f"The model couples examples: at {next(culprits, 'its forward method')}, one example's "
+        "output depends on the others in its batch. BatchNorm without running statistics and "
+        "attention across the batch do this."
+    )

@@ -1,0 +1,144 @@
+"""Probing draws from the prior. Draw i depends only on the seed and on i."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradbound.bounds.draws import Draw, pack
+from gradbound.data.split import proportional_subset
+from gradbound.fast.mlp_sweep import MlpSweep, mlp_layers
+from gradbound.files import Artifact
+from gradbound.measure.covariance import Covariance, measure_covariance
+from gradbound.measure.examples import Examples
+from gradbound.measure.gradients import checked_draw, in_chunks, measure_draw
+from gradbound.measure.inspection import check_model, private_copy
+from gradbound.measure.layers import (
+    calibrate,
+    drawn_parameters,
+    linear_weight_count,
+    reset_normalisations,
+)
+from gradbound.measure.losses import LOSSES, Loss
+from gradbound.measure.runtime import full_precision, seeded, torch_generator
+from gradbound.progress import progress
+from gradbound.settings import PriorSettings
+
+BLOCK_DRAWS = 32
+AUTO_COMPARE_UP_TO_COORDINATES = 4096
+COMPARED_EXAMPLES = 500
+
+
+def draw_blocks(draws: int) -> list[range]:
+    return [range(i, min(i + BLOCK_DRAWS, draws)) for i in range(0, draws, BLOCK_DRAWS)]
+
+
+class PriorProber:
+    """A variance of None stands for the default initialisation, which `build` makes."""
+
+    def __init__(
+        self,
+        build: Callable[[], nn.Module],
+        data: Examples,
+        loss: Loss,
+        settings: PriorSettings,
+        seed: int,
+    ) -> None:
+        self.build, self.data, self.loss, self.settings, self.seed = build, data, loss, settings, seed
+        self.model = private_copy(build()).requires_grad_(False)
+        reset_normalisations(self.model)
+        labels = data.y.cpu().numpy()
+        chosen = proportional_subset(labels, settings.examples, seed)
+        # In order of class, a chunk meets few of the full covariance's factors.
+        chosen = chosen[np.argsort(labels[chosen], kind="stable")]
+        self.examples, self.labels = data.take(chosen), labels[chosen]
+        order = torch.randperm(len(data), generator=torch_generator(seed, "calibration"))
+        self.calibration = data.take(order[: settings.calibration_examples]).x
+        self.covariance = self._covariance(settings.covariance) if settings.gradients else None
+
+    def _covariance(self, mode: str | float) -> Covariance:
+        return measure_covariance(mode, self.data)
+
+    @cached_property
+    def _compared(self) -> tuple[Covariance, Covariance]:
+        return self._covariance("full"), self._covariance("diagonal")
+
+    def _noise(self, draw: int) -> list[torch.Tensor]:
+        generator = torch_generator(self.seed, "prior", draw)
+        return [
+            torch.randn(parameter.shape, generator=generator).to(parameter)
+            for parameter in drawn_parameters(self.model)
+        ]
+
+    def _set_gaussian(self, noise: list[torch.Tensor], variance: float) -> nn.Module:
+        for parameter, values in zip(drawn_parameters(self.model), noise, strict=True):
+            parameter.copy_(values * math.sqrt(variance))
+        return self.model
+
+    def model_at(self, variance: float | None, draw: int) -> nn.Module:
+        if variance is None:
+            with seeded(self.seed, "prior", draw):
+                model = self.build().eval().requires_grad_(False)
+        else:
+            model = self._set_gaussian(self._noise(draw), variance)
+        if self.settings.batchnorm == "calibrated":
+            calibrate(model, self.calibration)
+        return model
+
+    def _measure(self, variance: float | None, draw: int, covariance: Covariance | None) -> Draw:
+        return measure_draw(self.model_at(variance, draw), self.examples, self.loss, covariance)
+
+    def _sweep(self, variances: Sequence[float | None], draw: int) -> list[Draw]:
+        layers = mlp_layers(self.model)
+        stds = [math.sqrt(variance) for variance in variances if variance is not None]
+        fast = len(stds) == len(variances) and self.loss in LOSSES.values()
+        if not (fast and layers and self.covariance):
+            return [self._measure(variance, draw, self.covariance) for variance in variances]
+        self._set_gaussian(self._noise(draw), 1.0)
+        results = in_chunks(self.examples, MlpSweep(layers, stds, self.loss, self.covariance))
+        return [
+            checked_draw(rows)
+            if np.isfinite(rows).all()
+            else self._measure(variance, draw, self.covariance)
+            for variance, rows in zip(variances, results, strict=True)
+        ]
+
+    def _full_over_diagonal(self, variance: float | None) -> float | None:
+        """The ratio of G under the two covariances, at the first draw."""
+        wanted = self.settings.compare_full
+        if wanted == "auto":
+            measurable = np.unique(self.data.y.cpu(), return_counts=True)[1].min() > 1
+            wanted = bool(measurable) and self.data.x[0].numel() <= AUTO_COMPARE_UP_TO_COORDINATES
+        if not (wanted and self.settings.gradients):
+            return None
+        sample = self.examples.take(proportional_subset(self.labels, COMPARED_EXAMPLES, self.seed))
+        model = self.model_at(variance, 0)
+        full, diagonal = (
+            float(np.mean(measure_draw(model, sample, self.loss, covariance).s))  # type: ignore
+            for covariance in self._compared
+        )
+        return full / diagonal if diagonal > 0 else None
+
+    def probe(self, variances: Sequence[float | None], draws: range) -> list[Artifact]:
+        """One block of draws for each variance. The variances share each draw's noise."""
+        with full_precision(), torch.no_grad():
+            model = self.model_at(variances[0], draws[0])
+            check_model(model, self.examples, has_logit_per_class=self.loss in LOSSES.values())
+            swept = [self._sweep(variances, draw) for draw in progress(draws, "probing", "draw")]
+            first = draws[0] == 0
+            needs_eigenvalue = first and linear_weight_count(self.model) and self.covariance
+            largest = self.covariance.largest_variance() if needs_eigenvalue else None  # type: ignore
+            return [
+                pack(
+                    block,
+                    self.labels,
+                    {
+                        "largest_variance": largest,
+                        "full_over_diagonal": self._full_over_diagonal(variance) if first else None,
+                    },
+                )
+                for variance, block in zip(variances, zip(*swept, strict=True), strict=True)
+            ]

@@ -1,0 +1,1 @@
+"""Diagonal Gaussian posteriors over the weights of any model: priors, sampling and fitting."""

@@ -1,0 +1,92 @@
+"""A fresh weight draw for every example of a dense layer, by sampling its pre-activations.
+
+That is exact only if the layer's parameters are used once, on one input row per example. Both
+conditions are watched on every pass, at the level of torch's functions, so that tied weights,
+reused layers, token-wise layers and direct reads of `.weight` are all noticed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+METADATA = (torch.Size, torch.dtype, torch.device, torch.layout)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+class LocalNoise(TorchFunctionMode):
+    """For one pass over `rows` examples. `variances` maps id(mean tensor) to its variances.
+
+    `first_moments` carries the first noisy layer's mean and std from one pass to the next. Give
+    it only for passes over the same examples in which no other weight is random.
+    """
+
+    def __init__(
+        self, variances: Mapping[int, Tensor], rows: int, first_moments: list[Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        self.variances, self.rows, self.first_moments = variances, rows, first_moments
+        self.layers: list[list[int]] = []
+        self._misused: set[int] = set()
+
+    def misused(self) -> set[int]:
+        uses = Counter(key for layer in self.layers for key in layer)
+        return self._misused | {key for key, count in uses.items() if count > 1}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.linear and not kwargs and self._is_row_wise(*args):
+            return self._sample(*args)
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, METADATA):
+            used = map(id, _tensors([args, list((kwargs or {}).values())]))
+            self._misused.update(key for key in used if key in self.variances)
+        return result
+
+    def _is_row_wise(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+        watched = id(weight) in self.variances and id(x) not in self.variances
+        return watched and x.dim() == 2 and len(x) == self.rows
+
+    def _sample(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        memo = None if self.layers else self.first_moments
+        self.layers.append([id(t) for t in (weight, bias) if id(t) in self.variances])
+        if memo:
+            mean, std = memo
+        else:
+            mean = functional.linear(x, weight, bias)
+            variance = functional.linear(
+                x.square(), self.variances[id(weight)], self.variances.get(id(bias))
+            )
+            # In training, the square root must keep a finite slope at an all-zero input.
+            std = (variance + 1e-24 if variance.requires_grad else variance).sqrt()
+            if memo is not None:
+                memo += [mean, std]
+        return torch.addcmul(mean, std, torch.randn_like(mean))
+
+
+@torch.no_grad()
+def find_local_parameters(model: nn.Module, names: list[str], x: Tensor) -> list[str]:
+    """Those of the named parameters that may be sampled through their pre-activations."""
+    parameters = {name: model.get_parameter(name) for name in names}
+    variances = {id(parameter): torch.zeros_like(parameter) for parameter in parameters.values()}
+    sound = set(variances)
+    # Two sizes, so that a fixed number of rows cannot pass for one row per example.
+    for rows in (3, 5):
+        batch = x[torch.arange(rows) % len(x)]
+        with LocalNoise(variances, rows) as watch:
+            model(batch)
+        misused = watch.misused()
+        sound &= {key for layer in watch.layers if misused.isdisjoint(layer) for key in layer}
+    return [name for name, parameter in parameters.items() if id(parameter) in sound]
