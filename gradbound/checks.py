@@ -64,6 +64,14 @@ def some(rule: Rule, at_least: int = 1) -> Rule:
     )
 
 
+def list_of(rule: Rule) -> Rule:
+    return Rule(
+        f"a list, each member {rule.allowed}",
+        lambda value: isinstance(value, list | tuple) and all(map(rule.accepts, value)),
+        lambda value: list(map(rule.canonical, value)),
+    )
+
+
 NULL = Rule("null", lambda value: value is None)
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 TEXT = Rule("a text", lambda value: isinstance(value, str))

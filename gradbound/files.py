@@ -99,3 +99,9 @@ def load_artifact(path: Path) -> Artifact:
     if not whole:
         raise DamagedFileError(f"{path} is damaged (its checksum differs)")
     return Artifact(arrays, header["info"])
+
+
+def read_info(path: Path) -> dict[str, Any]:
+    """The facts of an artifact that is known to be whole, without reading its arrays."""
+    with safetensors.safe_open(path, framework="np") as file:
+        return dict(json.loads(file.metadata()["gradbound"])["info"])

@@ -146,7 +146,7 @@ def probe_prior(
         network = private_copy(model)
         examples = as_examples(data, network, needs_gradients=True)
         seed = SEED.check("seed", seed)
-        prober = PriorProber(lambda: network, examples, loss_function, settings, seed)
+        prober = PriorProber(network, examples, loss_function, settings, seed)
         blocks = [prober.probe([variance], block)[0] for block in draw_blocks(settings.draws)]
     lipschitz = loss_function in LOSSES.values()
     return PriorProbe(variance, blocks, linear_weight_count(network) if lipschitz else None)

@@ -55,6 +55,10 @@ class Setting:
     linear_weights: int | None = None
 
     @property
+    def has_gradients(self) -> bool:
+        return "mean_s" in self.summary.per_draw
+
+    @property
     def terms(self) -> list[Terms]:
         return self.summary.terms[self.lam]
 
@@ -165,8 +169,9 @@ COMPLEXITIES: dict[str, Callable[[Setting], Complexity | None]] = {
 
 
 def complexities(setting: Setting) -> dict[str, Complexity]:
-    """Every complexity term that applies to this model."""
-    found = {name: function(setting) for name, function in COMPLEXITIES.items()}
+    """Every complexity term that applies to this model and to what was measured."""
+    functions = COMPLEXITIES.values() if setting.has_gradients else (alquier, alquier_hoeffding)
+    found = {function.__name__: function(setting) for function in functions}
     return {name: complexity for name, complexity in found.items() if complexity is not None}
 
 

@@ -1,1 +1,1 @@
-"""The commands, and the only code that knows Hydra."""
+"""The commands: Hydra composes their settings and launches their jobs."""

@@ -66,3 +66,13 @@ def mnist(data_dir: Path) -> Source:
 
 def fashion_mnist(data_dir: Path) -> Source:
     return _source(data_dir, "FashionMNIST")
+
+
+def mnist_binary(data_dir: Path) -> Source:
+    digits, train_size = mnist(data_dir), 55_000
+
+    def read(split: str) -> Split:
+        first = digits.split(split).take(slice(train_size))
+        return Split(first.x, (first.y >= 5).astype(np.int64))
+
+    return Source(read, num_classes=2, train_size=train_size)

@@ -41,14 +41,15 @@ class PriorProber:
 
     def __init__(
         self,
-        build: Callable[[], nn.Module],
+        model: nn.Module,
         data: Examples,
         loss: Loss,
         settings: PriorSettings,
         seed: int,
+        build: Callable[[], nn.Module] | None = None,
     ) -> None:
-        self.build, self.data, self.loss, self.settings, self.seed = build, data, loss, settings, seed
-        self.model = private_copy(build()).requires_grad_(False)
+        self.data, self.loss, self.settings, self.seed = data, loss, settings, seed
+        self.build, self.model = build, private_copy(model).requires_grad_(False)
         reset_normalisations(self.model)
         labels = data.y.cpu().numpy()
         chosen = proportional_subset(labels, settings.examples, seed)
@@ -80,6 +81,7 @@ class PriorProber:
 
     def model_at(self, variance: float | None, draw: int) -> nn.Module:
         if variance is None:
+            assert self.build is not None
             with seeded(self.seed, "prior", draw):
                 model = self.build().eval().requires_grad_(False)
         else:

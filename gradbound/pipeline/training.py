@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from gradbound.files import Artifact, save_artifact
 from gradbound.measure.losses import LOSSES
@@ -10,17 +9,16 @@ from gradbound.measure.runtime import to_arrays
 from gradbound.measure.train import evaluate, train
 from gradbound.pipeline.store import Stage, Store, load_if_whole
 
-if TYPE_CHECKING:
-    from gradbound.pipeline.workbench import Workbench
+from gradbound.pipeline.workbench import Workbench
 
 
-def training_stage(bench: "Workbench") -> Stage:
+def training_stage(bench: Workbench) -> Stage:
     assert bench.run.train is not None
     inputs = bench.identity("train", "test") | {"train": asdict(bench.run.train)}
     return Stage("train", inputs)
 
 
-def trained(bench: "Workbench", store: Store) -> Artifact:
+def trained(bench: Workbench, store: Store) -> Artifact:
     """The SGD solution's weights, losses and accuracies."""
     stage, run = training_stage(bench), bench.run
 

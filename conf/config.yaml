@@ -1,0 +1,19 @@
+defaults:
+  - _self_
+  - dataset: mnist
+  - model: mlp
+  - prior: gaussian
+  - train: sgd
+  - posterior: isotropic
+  - reading: stated
+  - profile: null # paper with CUDA, else cpu
+  - experiment: null
+
+seed: 0 # or a list
+lam: m # a number, m, sqrt_m, grid (25 values from 1 to m), or a list
+delta: 0.01
+loss: nll # or hinge; for training and for the bounds
+bounds: null # a list of names from the `bound` column; null keeps all
+device: auto # cpu, cuda or cuda:N
+output_dir: null # outputs/<profile>
+data_dir: null # $GRADBOUND_DATA, else the user's cache folder

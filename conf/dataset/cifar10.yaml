@@ -1,0 +1,3 @@
+name: cifar10
+source: cifar10
+standardise: false

@@ -1,0 +1,3 @@
+name: cifar100
+source: cifar100
+standardise: false

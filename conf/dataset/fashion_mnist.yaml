@@ -1,0 +1,3 @@
+name: fashion_mnist
+source: fashion_mnist
+standardise: false

@@ -1,0 +1,3 @@
+name: mnist
+source: mnist
+standardise: false

@@ -1,0 +1,3 @@
+name: mnist_sample
+source: mnist_sample
+standardise: false

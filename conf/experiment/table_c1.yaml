@@ -1,0 +1,10 @@
+# ResNet18 with and without skip connections and BatchNorm.
+shared:
+  dataset: cifar10
+  posterior: none
+  seed: [0, 1, 2]
+  lam: sqrt_m
+  prior.variance: 1e-2
+  prior.draws: 32
+cases:
+  - each: {model: [resnet18, resnet18_noskip, resnet18_nobn, resnet18_noskip_nobn]}

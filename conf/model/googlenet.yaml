@@ -1,0 +1,3 @@
+name: googlenet
+_target_: gradbound.models.googlenet
+width: 192

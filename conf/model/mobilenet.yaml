@@ -1,0 +1,3 @@
+name: mobilenet
+_target_: gradbound.models.mobilenet
+width: 32

@@ -1,0 +1,5 @@
+name: resnet18
+_target_: gradbound.models.resnet18
+width: 64
+skip: true
+batchnorm: true

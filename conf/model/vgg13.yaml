@@ -1,0 +1,4 @@
+name: vgg13
+_target_: gradbound.models.vgg
+layers: 13
+width: 64

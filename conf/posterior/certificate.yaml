@@ -1,0 +1,21 @@
+# gradbound.certify. docs/certificates.md explains each key.
+name: certificate
+prior: fresh # learnt, or independent: the model's weights never saw the data
+centre: initialisation # of a fresh prior; or zero
+prior_scale: null
+tune_scale: null
+independent: []
+prior_share: 0.5
+prior_epochs: null
+prior_learning_rate: 0.005
+augment: [] # shift, flip
+epochs: null
+batch_size: 250
+learning_rate: 0.03 # of Adam, in units of the prior's std
+warmup: 0.2 # the share of training over which the KL term is switched on
+sharpness: 4.0
+inequality: kl # mcallester or catoni
+delta: 0.025
+delta_mc: 0.01
+choices: 1 # how many settings or seeds you may choose this result from
+draws: null

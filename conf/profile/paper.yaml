@@ -1,0 +1,3 @@
+# The full protocol.
+name: paper
+rules: []

@@ -1,0 +1,67 @@
+"""What the commands share. It imports nothing heavy, so that --help answers at once."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gradbound.checks import refuse_unknown
+from gradbound.errors import GradboundError, SettingError, StoreError
+
+
+def parser_for(program: str, description: str, examples: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        program,
+        description=description,
+        epilog=examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings")
+    return parser
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    """Errors meant for the user become a message, unless HYDRA_FULL_ERROR=1 asks for more."""
+    logger = logging.getLogger("gradbound")
+    handler = logging.StreamHandler(sys.stderr)
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        return command()
+    except (GradboundError, OSError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SettingError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        return 130
+    finally:
+        logger.handlers, logger.propagate = [], True
+
+
+def plain_options(overrides: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    options = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise SettingError(f"{override!r} is not of the form key=value.")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        options[key.lstrip("+")] = value[1:-1] if quoted else value
+    refuse_unknown(options, known)
+    return options
+
+
+def stored_folders(options: dict[str, str]) -> list[Path]:
+    """`output_dir`, else the profile's folder, else every folder under outputs/ that has runs."""
+    if "output_dir" in options or "profile" in options:
+        folders = [Path(options.get("output_dir") or f"outputs/{options['profile']}").expanduser()]
+    else:
+        folders = sorted(Path("outputs").glob("*/"))
+    found = [f for f in folders if any((f / n).is_dir() for n in ("runs", "planned", "failures"))]
+    if not found:
+        where = folders[0] if len(folders) == 1 else "outputs/"
+        raise StoreError(f"No runs are stored in {where}. Give output_dir=…, or try `make demo`.")
+    return found

@@ -1,0 +1,16 @@
+"""glibc hands every large tensor back to the kernel, and the next step faults it in again."""
+
+import ctypes
+import functools
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """For the whole process, so only the commands call it, never the library."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**27)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
