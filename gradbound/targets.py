@@ -24,9 +24,7 @@ def locate(target: Any, key: str) -> Callable[..., Any]:
     return found
 
 
-def check_arguments(
-    spec: dict[str, Any], key: str, supplied: Collection[str] = ()
-) -> list[str]:
+def check_arguments(spec: dict[str, Any], key: str, supplied: Collection[str] = ()) -> list[str]:
     """Refuse missing and unknown arguments. Returns those of `supplied` that the target takes."""
     parameters = inspect.signature(locate(spec["_target_"], key)).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]

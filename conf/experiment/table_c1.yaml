@@ -3,7 +3,7 @@ shared:
   dataset: cifar10
   posterior: none
   seed: [0, 1, 2]
-  lam: sqrt_m
+  lam: [sqrt_m, m]
   prior.variance: 1e-2
   prior.draws: 32
 cases:

@@ -24,7 +24,10 @@ def _compact(values: np.ndarray) -> np.ndarray:
 
 def pack(draws: Sequence[Draw], labels: np.ndarray, info: dict[str, float | None]) -> Artifact:
     """Eight bytes for each draw and example: ℓ and ln s. ‖∇ₓℓ‖ is kept only as statistics."""
-    arrays = {"labels": labels.astype(np.int32), "loss": _compact(np.stack([d.loss for d in draws]))}
+    arrays = {
+        "labels": labels.astype(np.int32),
+        "loss": _compact(np.stack([d.loss for d in draws])),
+    }
     if draws[0].s is not None:
         squares = np.array([draw.grad_sq for draw in draws])
         with np.errstate(divide="ignore"):
@@ -70,7 +73,9 @@ class Summary:
 
     def exceedances(self, lam: float) -> dict[str, float]:
         """How often Lemma 3.3 fails, without and with the label term, beyond rounding."""
-        phi, gradient, label = np.array([(t.log_mgf, t.gradient, t.label) for t in self.terms[lam]]).T
+        phi, gradient, label = np.array(
+            [(t.log_mgf, t.gradient, t.label) for t in self.terms[lam]]
+        ).T
         slack = 1 + 1e-9
         return {
             "phi_over_t": float((phi > gradient * slack).mean()),
@@ -94,9 +99,13 @@ def summarise(blocks: Iterable[Artifact], lams: Sequence[float], m: int) -> Summ
                 row["mean_s"] = sample.mean_s
                 for name in ("mean_grad_sq", "mean_grad_norm", "max_grad_norm"):
                     row[name] = arrays[name][index]
-                for lam, found in zip(terms, sample.terms(list(terms), m) if lams else [], strict=True):
+                for lam, found in zip(
+                    terms, sample.terms(list(terms), m) if lams else [], strict=True
+                ):
                     terms[lam].append(found)
             rows.append(row)
     assert first_info is not None
     per_draw = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-    return Summary(per_draw, terms, first_info["largest_variance"], first_info["full_over_diagonal"])
+    return Summary(
+        per_draw, terms, first_info["largest_variance"], first_info["full_over_diagonal"]
+    )

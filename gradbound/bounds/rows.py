@@ -106,19 +106,27 @@ def gradient_row(measured: dict[str, Any], delta: float) -> Row:
 def certificate_rows(measured: dict[str, Any]) -> Iterator[Row]:
     certificate, settings = measured["certificate"], measured["certificate"]["settings"]
     shared = {"kind": CERTIFICATE, "loss": "0-1", "m": certificate["n"]}
-    yield shared | _value(certificate["risk_bound"], certificate["empirical_risk"]) | {
-        "bound": f"pac_bayes_{settings['inequality']}",
-        "delta": settings["delta"],
-        "empirical_upper": certificate["empirical_upper"],
-        "kl": certificate["kl"],
-        "confidence": measured["confidence"],
-        "posterior_draws": certificate["draws"],
-        "held_out": measured["held_out"],
-    }
-    if beside := certificate["prior_test_set_bound"]:
-        yield shared | _value(beside["risk_bound"], beside["errors"] / beside["n"]) | {
-            "bound": "prior_test_set",
-            "note": "for the prior's mean network, with its own δ",
-            "delta": beside["delta"],
-            "confidence": 1 - beside["delta"],
+    yield (
+        shared
+        | _value(certificate["risk_bound"], certificate["empirical_risk"])
+        | {
+            "bound": f"pac_bayes_{settings['inequality']}",
+            "delta": settings["delta"],
+            "empirical_upper": certificate["empirical_upper"],
+            "kl": certificate["kl"],
+            "confidence": measured["confidence"],
+            "posterior_draws": certificate["draws"],
+            "held_out": measured["held_out"],
         }
+    )
+    if beside := certificate["prior_test_set_bound"]:
+        yield (
+            shared
+            | _value(beside["risk_bound"], beside["errors"] / beside["n"])
+            | {
+                "bound": "prior_test_set",
+                "note": "for the prior's mean network, with its own δ",
+                "delta": beside["delta"],
+                "confidence": 1 - beside["delta"],
+            }
+        )

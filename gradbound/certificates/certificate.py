@@ -77,9 +77,13 @@ class Certificate:
         ]
         for spend in self.ledger:
             shared = f", shared by {spend.choices} ({spend.log_choices:.1f} nats)"
-            lines.append(f"  δ = {spend.delta:<11g} for {spend.purpose}{shared * bool(spend.choices)}")
+            lines.append(
+                f"  δ = {spend.delta:<11g} for {spend.purpose}{shared * bool(spend.choices)}"
+            )
         if self.prior_test_set_bound:
-            lines.append("Beside it, with its own δ, the test-set bound of the prior's mean network:")
+            lines.append(
+                "Beside it, with its own δ, the test-set bound of the prior's mean network:"
+            )
             lines.append(f"  {self.prior_test_set_bound}")
         return "\n".join(lines)
 
@@ -93,7 +97,9 @@ class Certificate:
         )
         info = {name: getattr(self, name) for name in NUMBERS} | {
             "settings": asdict(self.settings),
-            "family": {key: getattr(family, key) for key in ("unit", "groups", "step", "low", "high")},
+            "family": {
+                key: getattr(family, key) for key in ("unit", "groups", "step", "low", "high")
+            },
             "prior_indices": self.prior_indices,
             "prior_test_set_bound": beside and asdict(beside),
         }

@@ -83,7 +83,9 @@ def certify_examples(
 ) -> Certificate:
     """Overwrites `model`. It stays in eval mode from the moment that it meets the n examples."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise ModelError("The weights of a TorchScript module cannot be redrawn. Pass it unscripted.")
+        raise ModelError(
+            "The weights of a TorchScript module cannot be redrawn. Pass it unscripted."
+        )
     model, examples = _prior_network(model.eval(), examples, settings, seed, train_prior)
     family, n = PriorFamily.around(model, settings.scale, settings.tuning), len(examples)
     with seeded(seed, "check"):

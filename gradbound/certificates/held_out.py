@@ -41,7 +41,9 @@ class HeldOutBound:
 
 
 @torch.no_grad()
-def held_out_bound(model: nn.Module, examples: Examples, delta: float, choices: int) -> HeldOutBound:
+def held_out_bound(
+    model: nn.Module, examples: Examples, delta: float, choices: int
+) -> HeldOutBound:
     chunks = examples.chunks(examples.chunk_size)
     errors = int(sum(count_errors(model(chunk.x.clone()), chunk.y) for chunk in chunks))
     n = len(examples)

@@ -28,7 +28,9 @@ def augmented(x: Tensor, kinds: Sequence[str]) -> Tensor:
     if "flip" in kinds:
         x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < 0.5, x.flip(3), x)
     if "shift" in kinds:
-        windows = functional.pad(x, (SHIFT,) * 4, "reflect").unfold(2, height, 1).unfold(3, width, 1)
+        windows = (
+            functional.pad(x, (SHIFT,) * 4, "reflect").unfold(2, height, 1).unfold(3, width, 1)
+        )
         rows, columns = torch.randint(2 * SHIFT + 1, (2, count), device=x.device)
         x = windows[torch.arange(count, device=x.device), :, rows, columns]
     return x
@@ -53,7 +55,9 @@ def train_prior_mean(
                 batch = examples.take(indices)
                 logits = network(augmented(batch.x, settings.augment))
                 optimiser.zero_grad()
-                functional.cross_entropy(logits, batch.y, label_smoothing=LABEL_SMOOTHING).backward()
+                functional.cross_entropy(
+                    logits, batch.y, label_smoothing=LABEL_SMOOTHING
+                ).backward()
                 optimiser.step()
     model.eval()
     if not all(parameter.isfinite().all() for parameter in trainable):

@@ -25,7 +25,12 @@ class RiskObjective:
     ) -> None:
         self.local = find_local_parameters(model, names, examples.x)
         self.shared = [name for name in names if name not in self.local]
-        self.network, self.n, self.bound, self.sharpness = fuse(model), len(examples), bound, sharpness
+        self.network, self.n, self.bound, self.sharpness = (
+            fuse(model),
+            len(examples),
+            bound,
+            sharpness,
+        )
         self._errors: list[Tensor] = []
 
     def batch_loss(self, q: Gaussian, batch: Examples, warmed: float) -> Tensor:

@@ -32,11 +32,17 @@ class Verification:
 
 def _require_equal(name: str, saved: float, recomputed: float) -> None:
     if not math.isclose(saved, recomputed, rel_tol=1e-9, abs_tol=1e-9):
-        raise VerificationError(f"The saved {name} is {saved!r}, but it comes out as {recomputed!r}.")
+        raise VerificationError(
+            f"The saved {name} is {saved!r}, but it comes out as {recomputed!r}."
+        )
 
 
 def _check_prior(certificate: "Certificate") -> None:
-    family, settings, model = certificate.prior_family, certificate.settings, certificate.posterior.model
+    family, settings, model = (
+        certificate.prior_family,
+        certificate.settings,
+        certificate.posterior.model,
+    )
     if not all(family.low <= index <= family.high for index in certificate.prior_indices):
         raise VerificationError("The prior's scale is not on the grid that was paid for.")
     for name, unit in family.unit.items():

@@ -155,7 +155,11 @@ class Expander:
         for run in runs_from(resolved, labels, self.gpus_elsewhere):
             idle = tuple(f"{group}." for group in GROUPS if getattr(run, group) is None)
             departures = {key: pair for key, pair in reduced.items() if not key.startswith(idle)}
-            if has_protocol and run.variance and run.variance not in _listed(full["prior.variance"]):
+            if (
+                has_protocol
+                and run.variance
+                and run.variance not in _listed(full["prior.variance"])
+            ):
                 departures["prior.variance"] = (run.variance, _listed(full["prior.variance"]))
             yield replace(run, labels=replace(labels, reduced=departures))
 
@@ -174,8 +178,12 @@ class Expander:
         if _lookup(config, key) is not ABSENT or takes_arguments or (may_add and not switched_off):
             _assign(config, key, value)
         elif not (switched_off and rest in GROUP_KEYS[group]):
-            known = GROUP_KEYS[group] if switched_off else section if isinstance(section, dict) else ()
-            error = unknown_key(rest, known, f"{group}.") if known else unknown_key(key, KEYS + FRAMES)
+            known = (
+                GROUP_KEYS[group] if switched_off else section if isinstance(section, dict) else ()
+            )
+            error = (
+                unknown_key(rest, known, f"{group}.") if known else unknown_key(key, KEYS + FRAMES)
+            )
             self._refused.setdefault(key, error)
             return
         self._applied.add(key)

@@ -72,7 +72,10 @@ class Worker:
         if self.threads:
             torch.set_num_threads(self.threads)
         # The user's own code may hold relative paths, whatever hydra.job.chdir says.
-        with contextlib.chdir(self.folder), claimed_device(tasks[0].run.device, self.sweep_id) as device:
+        with (
+            contextlib.chdir(self.folder),
+            claimed_device(tasks[0].run.device, self.sweep_id) as device,
+        ):
             return run_job(tasks, Cache(), device, show=False)
 
 
@@ -81,7 +84,9 @@ class Launcher:
         self._loader = GlobalHydra.instance().config_loader()
         self._overrides = [*overrides, *([search_path(config_dir)] if config_dir else [])]
         self._settings = self._compose([]).hydra.launcher if overrides else None
-        self.kind = self._settings._target_.rpartition(".")[2] if self._settings else "BasicLauncher"
+        self.kind = (
+            self._settings._target_.rpartition(".")[2] if self._settings else "BasicLauncher"
+        )
 
     @property
     def is_in_process(self) -> bool:
@@ -114,7 +119,11 @@ class Launcher:
         for number, tasks in enumerate(jobs, 1):
             if len(jobs) > 1:
                 minutes, run = (time.monotonic() - start) / 60, tasks[0].run
-                left = f", about {minutes / (number - 1) * (len(jobs) - number + 1):.0f} left" if number > 3 else ""
+                left = (
+                    f", about {minutes / (number - 1) * (len(jobs) - number + 1):.0f} left"
+                    if number > 3
+                    else ""
+                )
                 print(
                     f"[job {number}/{len(jobs)}, {minutes:.0f} min{left}] {len(tasks)} runs of "
                     f"{run.model.name} on {run.dataset.name}, seed {run.seed}",
@@ -138,7 +147,10 @@ class Launcher:
         worker = Worker(jobs, Path.cwd(), list(sys.path), self._threads(len(jobs)), sweep_id)
         context = HydraContext(config_loader=self._loader, callbacks=Callbacks(config))
         launcher = Plugins.instance().instantiate_launcher(context, worker, config)
-        print(f"Launching {len(jobs)} jobs with {self.kind}; logs in {config.hydra.sweep.dir}", flush=True)
+        print(
+            f"Launching {len(jobs)} jobs with {self.kind}; logs in {config.hydra.sweep.dir}",
+            flush=True,
+        )
         try:
             returned = launcher.launch([[f"+job={number}"] for number in range(len(jobs))], 0)
         except Exception as error:  # A worker was killed, or the cluster refused the jobs.
@@ -146,7 +158,9 @@ class Launcher:
         failures: list[Failure] = []
         for tasks, result in zip(jobs, returned, strict=True):
             completed = result.status == JobStatus.COMPLETED
-            failures += result.return_value if completed else _unfinished(tasks, result._return_value)
+            failures += (
+                result.return_value if completed else _unfinished(tasks, result._return_value)
+            )
         return failures
 
 
@@ -156,5 +170,7 @@ def _unfinished(tasks: list[Task], error: Exception) -> list[Failure]:
         records = Records(task.run.output_dir)
         if not records.done.read(task.record_name):
             known = records.failed.read(task.record_name)
-            failures.append(Failure(task.run.describe(), known["cause"] if known else cause_of(error)))
+            failures.append(
+                Failure(task.run.describe(), known["cause"] if known else cause_of(error))
+            )
     return failures

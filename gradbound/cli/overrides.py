@@ -44,7 +44,9 @@ def parse_command_line(arguments: list[str], composer: Composer, multirun: bool)
             for_hydra.append(argument)
             continue
         if override.is_delete():
-            raise SettingError(f"{argument} is not allowed: use {key}=null, or {key}=none for a group.")
+            raise SettingError(
+                f"{argument} is not allowed: use {key}=null, or {key}=none for a group."
+            )
         if override.is_add() or override.is_force_add():
             added.add(key)
         if not override.is_sweep_override():

@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         options = plain_options(arguments.overrides, ("output_dir", "x", "y", "by", *COLUMNS))
         folders = stored_folders(options)
-        plot = {key: value for key, value in options.items() if key not in ("output_dir", "profile")}
+        plot = {
+            key: value for key, value in options.items() if key not in ("output_dir", "profile")
+        }
         if plot and not {"x", "y"} <= set(plot):
             raise SettingError("A plot needs both x=<column> and y=<column>.")
         axes = [plot.pop(key, None) for key in ("x", "y", "by")]

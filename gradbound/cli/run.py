@@ -33,7 +33,9 @@ REPRODUCE_EXAMPLES = """examples:
 
 
 def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep comma-separated values")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="sweep comma-separated values"
+    )
     parser.add_argument("-cd", "--config-dir", type=Path, help="a folder with your own YAML files")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the resolved settings and stop")
     parser.add_argument("--plan", action="store_true", help="print the plan and stop")
@@ -56,7 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def reproduce(argv: Sequence[str] | None = None) -> int:
     description = "Run all of the paper's experiments under both readings, and write the report."
-    arguments = _parse(parser_for("gradbound-reproduce", description, REPRODUCE_EXAMPLES + KEYS), argv)
+    arguments = _parse(
+        parser_for("gradbound-reproduce", description, REPRODUCE_EXAMPLES + KEYS), argv
+    )
 
     def command() -> int:
         status, folders = _sweep(arguments, reproduce=True)

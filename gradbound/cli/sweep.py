@@ -25,7 +25,9 @@ def _list_failures(failures: list[Failure], title: str) -> None:
         by_cause[failure.cause].append(failure.description)
     print(f"\n{len(failures)} runs {title}:", file=sys.stderr)
     for cause, runs in by_cause.items():
-        more = [f"… and {len(runs) - 10} more; gradbound-status lists all"] if len(runs) > 10 else []
+        more = (
+            [f"… and {len(runs) - 10} more; gradbound-status lists all"] if len(runs) > 10 else []
+        )
         print("\n".join(f"  {run}" for run in [*runs[:10], *more]), file=sys.stderr)
         print(f"    error: {cause}", file=sys.stderr)
 

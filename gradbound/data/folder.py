@@ -73,7 +73,9 @@ def _rgb(path: Path, size: int | None) -> np.ndarray:
         if image.mode.startswith("I;16"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode in ("I", "F"):
-            raise DataError(f"{path} has 32-bit pixels of unknown range. Save it with 8 or 16 bits.")
+            raise DataError(
+                f"{path} has 32-bit pixels of unknown range. Save it with 8 or 16 bits."
+            )
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     if size:

@@ -24,7 +24,9 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
             if magic != 0x800 + dimensions:
                 raise ValueError("it is not an IDX file")
             if math.prod(shape) > MAX_BYTES:
-                raise ValueError(f"its header claims {shape}, over the limit of {MAX_BYTES:,} bytes")
+                raise ValueError(
+                    f"its header claims {shape}, over the limit of {MAX_BYTES:,} bytes"
+                )
             content = file.read(math.prod(shape))
         if len(content) < math.prod(shape):
             raise ValueError("it is cut off")

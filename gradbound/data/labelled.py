@@ -77,7 +77,10 @@ def _require(labels: np.ndarray, names: list[object], least: int, where: str) ->
 
 
 def _held_out(labels: np.ndarray, reading: Reading) -> np.ndarray:
-    generator, chosen = numpy_generator(reading.split_seed, "test split"), np.zeros(len(labels), bool)
+    generator, chosen = (
+        numpy_generator(reading.split_seed, "test split"),
+        np.zeros(len(labels), bool),
+    )
     order = generator.permutation(len(labels))
     groups = [order[labels[order] == y] for y in np.unique(labels)] if reading.stratify else [order]
     for group in groups:

@@ -94,7 +94,9 @@ def _are_pixels(inputs: list[np.ndarray]) -> bool:
     return False
 
 
-def npz(path: Path, reading: Reading, channels: str = "auto", pixels: bool | str = "auto") -> Source:
+def npz(
+    path: Path, reading: Reading, channels: str = "auto", pixels: bool | str = "auto"
+) -> Source:
     arrays = _read_arrays(path, reading)
     inputs = [channels_first(x, channels) for x in arrays[::2]]
     if pixels == "auto":

@@ -86,5 +86,7 @@ def open_source(source: str, options: dict[str, Any], data_dir: Path) -> Source:
     if "path" in parameters:
         arguments["path"] = Path(arguments["path"])
     if "reading" in parameters:
-        arguments["reading"] = Reading(**{k: arguments.pop(k) for k in READING_KEYS if k in options})
+        arguments["reading"] = Reading(
+            **{k: arguments.pop(k) for k in READING_KEYS if k in options}
+        )
     return function(**arguments)

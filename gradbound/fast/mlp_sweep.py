@@ -37,7 +37,9 @@ def mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
 def _dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     # oneDNN fuses the ReLU, and uses AVX-512 on processors where torch's BLAS does not.
     if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(
+            x, weight, bias, "relu" if relu else "none", [], ""
+        )
     y = functional.linear(x, weight, bias)
     return y.relu_() if relu else y
 
@@ -62,7 +64,9 @@ class MlpSweep:
         depth, activations = len(self.weights), [first]
         for index in range(1, depth):
             bias = self.biases[index] / std**index
-            activations.append(_dense(activations[-1], self.weights[index], bias, index < depth - 1))
+            activations.append(
+                _dense(activations[-1], self.weights[index], bias, index < depth - 1)
+            )
         with torch.enable_grad():
             logits = (activations.pop().double() * std**depth).requires_grad_()
             losses = example_losses(self.loss, logits, labels)

@@ -34,13 +34,17 @@ def _block_losses(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Mean, standard error and maximum for each σ_q, with a fresh draw for each block of examples."""
     noisy = private_copy(model).requires_grad_(False)
-    blocks = torch.randperm(len(examples), generator=generator).tensor_split(min(draws, len(examples)))
+    blocks = torch.randperm(len(examples), generator=generator).tensor_split(
+        min(draws, len(examples))
+    )
     means, maxima = np.zeros((2, len(blocks), len(stds)))
     for row, indices in enumerate(progress(blocks, "posterior", "draw")):
         block = examples.take(indices)
         noise = [torch.randn(w.shape, generator=generator).to(w) for w in model.parameters()]
         for column, std in enumerate(stds):
-            for target, centre, z in zip(noisy.parameters(), model.parameters(), noise, strict=True):
+            for target, centre, z in zip(
+                noisy.parameters(), model.parameters(), noise, strict=True
+            ):
                 torch.add(centre, z, alpha=std, out=target)
             losses = measure_draw(noisy, block, loss, None).loss
             means[row, column], maxima[row, column] = losses.mean(), losses.max()

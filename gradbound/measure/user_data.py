@@ -59,7 +59,9 @@ def as_examples(data: Any, model: nn.Module, needs_gradients: bool = False) -> E
     x, y = read_pair(data)
     y = y[:, 0] if y.dim() == 2 and y.shape[1] == 1 else y
     if y.dim() != 1:
-        raise DataError(f"Labels must be one class index per example, not of shape {tuple(y.shape)}.")
+        raise DataError(
+            f"Labels must be one class index per example, not of shape {tuple(y.shape)}."
+        )
     if x.dim() == 0 or len(x) != len(y):
         raise DataError(f"There are inputs of shape {tuple(x.shape)} but {len(y)} labels.")
     if not len(y):

@@ -28,7 +28,17 @@ INCEPTION_STAGES = (
     ((256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)),
 )
 # Output channels as a multiple of the width, and stride.
-MOBILENET_BLOCKS = ((2, 1), (4, 2), (4, 1), (8, 2), (8, 1), (16, 2), *[(16, 1)] * 5, (32, 2), (32, 1))
+MOBILENET_BLOCKS = (
+    (2, 1),
+    (4, 2),
+    (4, 1),
+    (8, 2),
+    (8, 1),
+    (16, 2),
+    *[(16, 1)] * 5,
+    (32, 2),
+    (32, 1),
+)
 # Expansion, output channels, blocks, kernel size, stride.
 EFFICIENTNET_STAGES = (
     (1, 16, 1, 3, 1),

@@ -26,7 +26,9 @@ def convnet(
     layers: list[nn.Module] = []
     for outputs in channels:
         for repeat in range(repeats if layers else 1):
-            layers.append(nn.Conv2d(inputs, outputs, kernel_size, padding=padded * (kernel_size // 2)))
+            layers.append(
+                nn.Conv2d(inputs, outputs, kernel_size, padding=padded * (kernel_size // 2))
+            )
             inputs, rows, columns = outputs, rows - trimmed, columns - trimmed
             if not repeat:
                 layers.append(nn.MaxPool2d(2))

@@ -129,7 +129,9 @@ class _Calls(TorchFunctionMode):
 def _fingerprint(model: nn.Module, target: Any, input_shape: Sequence[int]) -> str:
     """Source files, layers and shapes, and a trace that catches helpers in other files."""
     classes = {base for module in model.modules() for base in type(module).__mro__}
-    own = [c for c in (target, *classes) if getattr(c, "__module__", "").split(".")[0] not in LIBRARIES]
+    own = [
+        c for c in (target, *classes) if getattr(c, "__module__", "").split(".")[0] not in LIBRARIES
+    ]
     x = torch.zeros(2, *input_shape)
     try:
         with torch.no_grad(), _Calls() as calls:

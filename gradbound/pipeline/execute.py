@@ -69,7 +69,9 @@ def _prior_results(bench: Workbench, store: Store, candidates: list[Candidate]) 
     run, lams = bench.run, bench.run.lambdas(bench.m)
     summary = summarise(probed_blocks(bench, store), lams, bench.m)
     linear = bench.model_fact("kd", lambda: linear_weight_count(bench.new_model()))
-    settings = [Setting(summary, lam, bench.m, run.variance, run.variance and linear) for lam in lams]
+    settings = [
+        Setting(summary, lam, bench.m, run.variance, run.variance and linear) for lam in lams
+    ]
     rows = [
         row
         for setting in settings
@@ -125,15 +127,19 @@ def execute(bench: Workbench, store: Store) -> Record:
     def count_parameters() -> int:
         return sum(parameter.numel() for parameter in bench.new_model().parameters())
 
-    return heading(bench, identify(bench)) | record | {
-        "status": "diverged" if diverged else "done",
-        "m": bench.m,
-        "classes": bench.source.num_classes,
-        "parameters": bench.model_fact("parameters", count_parameters),
-        "scores": training.get("scores", {}),
-        "rows": [{k: v for k, v in row.items() if v not in (None, "")} for row in rows],
-        "note": "; ".join(filter(None, notes)),
-        "certificate": measured.get("text"),
-        "origins": _origins(bench, store),
-        "finished": datetime.now(UTC).isoformat(),
-    }
+    return (
+        heading(bench, identify(bench))
+        | record
+        | {
+            "status": "diverged" if diverged else "done",
+            "m": bench.m,
+            "classes": bench.source.num_classes,
+            "parameters": bench.model_fact("parameters", count_parameters),
+            "scores": training.get("scores", {}),
+            "rows": [{k: v for k, v in row.items() if v not in (None, "")} for row in rows],
+            "note": "; ".join(filter(None, notes)),
+            "certificate": measured.get("text"),
+            "origins": _origins(bench, store),
+            "finished": datetime.now(UTC).isoformat(),
+        }
+    )

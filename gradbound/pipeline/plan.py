@@ -75,7 +75,9 @@ def _identified(
         failed.remove(unloadable)
         # Two cases can give one run; the one that departs less from the protocol describes it.
         key = (run.output_dir, identity.record_name)
-        if key not in distinct or len(run.labels.reduced) < len(distinct[key][0].run.labels.reduced):
+        if key not in distinct or len(run.labels.reduced) < len(
+            distinct[key][0].run.labels.reduced
+        ):
             distinct[key] = bench, identity
     return list(distinct.values())
 

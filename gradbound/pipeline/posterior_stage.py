@@ -62,7 +62,9 @@ def _gradient(bench: Workbench, store: Store, settings: Any) -> Artifact:
 def _certificate(bench: Workbench, store: Store, settings: Any) -> Artifact:
     seed, test = bench.run.seed, bench.examples("test")
     certificate = certify_examples(bench.model(), bench.examples("train"), settings, seed)
-    held_out = estimate_risk(certificate.posterior, test, min(len(test), certificate.draws), seed, "test")
+    held_out = estimate_risk(
+        certificate.posterior, test, min(len(test), certificate.draws), seed, "test"
+    )
     saved = certificate.to_artifact()
     extra = {
         "held_out": held_out.risk,

@@ -14,7 +14,8 @@ def reductions(reduced: dict[str, Any]) -> str:
         return "all" if value is None else str(value)
 
     return ", ".join(
-        f"{key}={shown(used)}" + ("" if key.endswith("width") and full is None else f" (full: {shown(full)})")
+        f"{key}={shown(used)}"
+        + ("" if key.endswith("width") and full is None else f" (full: {shown(full)})")
         for key, (used, full) in sorted(reduced.items())
     )
 
@@ -76,10 +77,25 @@ def format_record(record: Record, output_dir: Path) -> str:
     if record["note"]:
         lines.append(record["note"])
     if record["certificate"]:
-        key = next(origin["key"] for origin in record["origins"] if origin["stage"] == "certificate")
+        key = next(
+            origin["key"] for origin in record["origins"] if origin["stage"] == "certificate"
+        )
         path = output_dir / "store" / "certificate" / f"{key}.safetensors"
         lines += [*record["certificate"].splitlines(), f"Saved with its posterior in {path}"]
-    header = ["bound", "kind", "λ", "empirical", "complexity C", "C/λ", "KL", "confidence", "value", ""]
+    header = [
+        "bound",
+        "kind",
+        "λ",
+        "empirical",
+        "complexity C",
+        "C/λ",
+        "KL",
+        "confidence",
+        "value",
+        "",
+    ]
     table = aligned([header, *map(_cells, record["rows"])]) if record["rows"] else []
-    title = f"{record['description']}  [run {record['run_id']}, {record['parameters']:,} parameters]"
+    title = (
+        f"{record['description']}  [run {record['run_id']}, {record['parameters']:,} parameters]"
+    )
     return "\n".join(["", title, *(f"  {line}" for line in lines), *table])

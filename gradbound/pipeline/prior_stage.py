@@ -34,7 +34,9 @@ def probe_together(benches: Sequence[Workbench], store: Store) -> None:
     @cache
     def prober() -> PriorProber:
         data = bench.examples(settings.split)
-        return PriorProber(bench.model(), data, LOSSES[run.loss], settings, run.seed, bench.new_model)
+        return PriorProber(
+            bench.model(), data, LOSSES[run.loss], settings, run.seed, bench.new_model
+        )
 
     def compute(block: range, missing: list[int]) -> list[Artifact]:
         return prober().probe([variances[position] for position in missing], block)

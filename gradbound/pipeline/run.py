@@ -37,7 +37,8 @@ KEYS = (
 LAM = some(POSITIVE | one_of("m", "sqrt_m", "grid"))
 BOUNDS = some(one_of(*COMPLEXITIES, "germain")) | NULL
 DEVICE = Rule(
-    "auto, cpu, cuda or cuda:N", lambda value: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)))
+    "auto, cpu, cuda or cuda:N",
+    lambda value: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value))),
 )
 FOLDER = TEXT | Rule("a path", lambda value: type(value) is int, str) | NULL
 GRID_SIZE = 25
@@ -108,7 +109,9 @@ class Run:
         grid = np.geomspace(1, m, GRID_SIZE).tolist()
         grid[GRID_SIZE // 2] = math.sqrt(m)
         named = {"m": [float(m)], "sqrt_m": [math.sqrt(m)], "grid": grid}
-        return sorted({v for lam in self.lam for v in (named[lam] if isinstance(lam, str) else [lam])})
+        return sorted(
+            {v for lam in self.lam for v in (named[lam] if isinstance(lam, str) else [lam])}
+        )
 
     def config(self) -> dict[str, Any]:
         """The resolved settings that decide the numbers, λ apart."""

@@ -8,7 +8,6 @@ from gradbound.measure.losses import LOSSES
 from gradbound.measure.runtime import to_arrays
 from gradbound.measure.train import evaluate, train
 from gradbound.pipeline.store import Stage, Store, load_if_whole
-
 from gradbound.pipeline.workbench import Workbench
 
 

@@ -60,7 +60,9 @@ class PriorFamily:
 
     def member(self, indices: list[int]) -> Gaussian:
         std = {
-            name: mean.new_tensor(self.unit[name] * math.exp(self.step * indices[self.groups[name]]))
+            name: mean.new_tensor(
+                self.unit[name] * math.exp(self.step * indices[self.groups[name]])
+            )
             for name, mean in self.mean.items()
         }
         return Gaussian(self.mean, std)
@@ -125,7 +127,9 @@ class _Variables:
 
     @torch.no_grad()
     def keep_in_range(self) -> None:
-        self.log_scale.clamp_(self.family.low * self.family.step, self.family.high * self.family.step)
+        self.log_scale.clamp_(
+            self.family.low * self.family.step, self.family.high * self.family.step
+        )
 
     @torch.no_grad()
     def snap_to_grid(self) -> list[int]:

@@ -1,0 +1,205 @@
+"""Drawing panels of lines. Values are plotted from their logarithms, so none is too large."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gradbound.report.spread import Spread
+from gradbound.report.text import plot_label
+
+PANEL_INCHES = (3.3, 2.75)
+# Okabe and Ito's colours, with a marker each for print in grey.
+COLOURS = ("#000000", "#0072B2", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#56B4E9")
+MARKERS = "os^Dv<>"
+STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "legend.fontsize": 6.5,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.linewidth": 0.6,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,
+}
+# Beyond so many decades, the exponent itself goes on a logarithmic scale.
+LINEAR_EXPONENTS_UP_TO = 40
+
+
+@dataclass(frozen=True)
+class Point:
+    """On a logarithmic panel, `centre`, `low` and `high` are base-10 logarithms."""
+
+    x: Any
+    centre: float
+    low: float
+    high: float
+    numbers: dict[str, Any]
+
+    @classmethod
+    def logarithmic(cls, x: Any, spread: Spread) -> "Point":
+        return cls(x, spread.log10_mean, *spread.log10_band(), spread.numbers())
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    points: list[Point]
+    colour: int
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`title` and the lines' labels are plain text; axis labels may hold mathtext."""
+
+    title: str
+    x_label: str
+    y_label: str
+    lines: list[Line]
+    tag: str
+    kind: str = ""
+    log_x: bool = True
+    log_y: bool = True
+    std_axis: bool = False
+
+    def numbers(self) -> list[dict[str, Any]]:
+        about = {"kind": self.kind, "profile": self.tag}
+        return [
+            {"panel": self.title, "line": line.label, "x": point.x, **point.numbers, **about}
+            for line in self.lines
+            for point in line.points
+        ]
+
+
+@dataclass(frozen=True)
+class Plate:
+    """A figure: lettered panels in a grid."""
+
+    name: str
+    title: str
+    caption: str
+    columns: int
+    panels: list[Panel] = field(default_factory=list)
+
+
+def _power(exponent: float, _: Any = None) -> str:
+    if abs(exponent) >= 1e5:
+        return f"$10^{{10^{{{math.log10(abs(exponent)):.3g}}}}}$"
+    return f"$10^{{{exponent:g}}}$"
+
+
+def _logarithmic_y(axes: Axes) -> None:
+    low, high = axes.get_ylim()
+    if high - low > LINEAR_EXPONENTS_UP_TO and high > LINEAR_EXPONENTS_UP_TO:
+        axes.set_yscale("symlog", linthresh=10, linscale=2)
+        powers = [10.0**power for power in range(1, math.ceil(math.log10(high)) + 1)]
+        axes.set_yticks([-10, -5, 0, 5, *powers[:: len(powers) // 6 + 1]])
+        axes.set_ylim(axes.dataLim.y0 - 1, 1.5 * axes.dataLim.y1)
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+    elif high - low >= 2 or abs(high) > 300:
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    else:
+        locator = ticker.LogLocator(subs=(1, 2, 5)) if high - low > 0.7 else ticker.MaxNLocator(5)
+        ticks = [t for t in locator.tick_values(10**low, 10**high) if 10**low <= t <= 10**high]
+        axes.set_yticks(np.log10(ticks), [f"{tick:.4g}" for tick in ticks])
+        return
+    axes.yaxis.set_major_formatter(ticker.FuncFormatter(_power))
+
+
+def _draw(axes: Axes, panel: Panel, letter: str) -> None:
+    handles = []
+    for line in panel.lines:
+        points = [point for point in line.points if math.isfinite(point.centre)]
+        x = [plot_label(p.x) if isinstance(p.x, str) else p.x for p in points]
+        colour = COLOURS[line.colour % len(COLOURS)]
+        handles += axes.plot(
+            x,
+            [point.centre for point in points],
+            color=colour,
+            linestyle="--" if line.dashed or line.colour >= len(COLOURS) else "-",
+            marker=MARKERS[line.colour % len(MARKERS)],
+            markevery=max(1, len(points) // 8),
+        )
+        low, high = [point.low for point in points], [point.high for point in points]
+        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+    xs = [point.x for line in panel.lines for point in line.points]
+    if panel.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+    elif all(isinstance(x, int) for x in xs):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    if panel.log_y:
+        _logarithmic_y(axes)
+    if panel.std_axis:
+        top = axes.secondary_xaxis("top", functions=(lambda v: np.sqrt(np.abs(v)), np.square))
+        top.xaxis.set_minor_locator(ticker.NullLocator())
+        top.set_xlabel(r"prior std $\sigma_p$", labelpad=2)
+    kind = f" ({panel.kind})" if panel.kind else ""
+    axes.set_title(plot_label(f"({letter}) {panel.title}" if letter else panel.title), loc="left")
+    axes.set_xlabel(panel.x_label, labelpad=1)
+    axes.set_ylabel(panel.y_label + kind, labelpad=2)
+    axes.grid(color="0.9", linewidth=0.5)
+    labels = [plot_label(line.label) for line in panel.lines]
+    if any(labels):
+        axes.legend(handles, labels, frameon=False, labelspacing=0.25, handlelength=2.2)
+    corner: Any = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right"}
+    axes.annotate(plot_label(panel.tag), (1, 0), (0, -33), fontsize=5.5, color="0.35", **corner)
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def draw(
+    panels: Sequence[Panel], letters: Sequence[str], columns: int, caption: str = ""
+) -> Figure:
+    """Fixed margins, in inches, keep every panel the same size alone and in its figure."""
+    columns = min(columns, len(panels))
+    rows, (width, height) = math.ceil(len(panels) / columns), PANEL_INCHES
+    text = textwrap.wrap(caption, int(18 * width * columns))
+    footer = 0.115 * len(text) + 0.1 * bool(text)
+    total_width, total_height = width * columns, height * rows + footer
+    figure = Figure(figsize=(total_width, total_height))
+    for index, (panel, letter) in enumerate(zip(panels, letters, strict=True)):
+        row, column = divmod(index, columns)
+        left, bottom = column * width + 0.62, total_height - (row + 1) * height + 0.52
+        inner = width - 0.72, height - 0.52 - (0.56 if panel.std_axis else 0.26)
+        box = (
+            left / total_width,
+            bottom / total_height,
+            inner[0] / total_width,
+            inner[1] / total_height,
+        )
+        _draw(figure.add_axes(box), panel, letter)
+    if text:
+        figure.text(
+            0.1 / total_width,
+            0.06 / total_height,
+            plot_label("\n".join(text)),
+            fontsize=6.5,
+            va="bottom",
+        )
+    return figure
+
+
+def rendered(figure: Figure, extension: str, dpi: int = 150) -> bytes:
+    """Without a date, so that the same results give the same file."""
+    output = io.BytesIO()
+    metadata = {"CreationDate": None} if extension == "pdf" else None
+    figure.savefig(output, format=extension, dpi=dpi, metadata=metadata)
+    return output.getvalue()

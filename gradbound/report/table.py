@@ -1,0 +1,63 @@
+"""A table, and its CSV, Markdown and LaTeX forms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradbound.report.spread import Spread
+from gradbound.report.text import csv_text, latex, markdown
+
+Value = str | Spread | None
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[Value]]
+
+    @property
+    def texts(self) -> list[list[str]]:
+        return [["–" if value is None else str(value) for value in row] for row in self.rows]
+
+    def csv(self) -> str:
+        """Each mean ± std also as numbers, and the caption in the first row's last column."""
+        records: list[dict[str, Any]] = []
+        for row in self.rows:
+            values = dict(zip(self.header, row, strict=True))
+            records.append({name: value and str(value) for name, value in values.items()})
+            for name, value in values.items():
+                if isinstance(value, Spread):
+                    # Ten digits are the same on every machine.
+                    numbers = {k: v and float(f"{v:.10g}") for k, v in value.numbers().items()}
+                    records[-1] |= {f"{name}_{key}": number for key, number in numbers.items()}
+        columns = [*dict.fromkeys(key for record in records for key in record), "caption"]
+        records[0]["caption"] = self.caption
+        return csv_text(records, columns)
+
+    def markdown(self) -> str:
+        def line(cells: list[str]) -> str:
+            return "| " + " | ".join(map(markdown, cells)) + " |"
+
+        lines = [line(self.header), line(["---"] * len(self.header)), *map(line, self.texts)]
+        return "\n".join([f"**{self.title}.** {markdown(self.caption)}", "", *lines, ""])
+
+    def latex(self) -> str:
+        def line(cells: list[str]) -> str:
+            return " & ".join("--" if cell == "–" else latex(cell) for cell in cells) + r" \\"
+
+        return "\n".join(
+            [
+                r"% Needs \usepackage{booktabs,graphicx}.",
+                r"\begin{table}[t]",
+                r"\centering\small",
+                rf"\caption{{{latex(self.caption)}}}",
+                rf"\label{{tab:{self.name}}}",
+                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+                rf"\begin{{tabular}}{{{'l' * len(self.header)}}}",
+                *(r"\toprule", line(self.header), r"\midrule"),
+                *map(line, self.texts),
+                *(r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""),
+            ]
+        )
