@@ -89,7 +89,7 @@ class CertifySettings(FitSettings):
     prior_learning_rate: float = setting(0.005, POSITIVE)
     augment: tuple[str, ...] = setting((), some(one_of("shift", "flip"), at_least=0))
     inequality: str = setting("kl", one_of("kl", "mcallester", "catoni"))
-    sharpness: float = setting(4.0, POSITIVE)
+    sharpness: float = setting(8.0, POSITIVE)
     delta: float = setting(0.025, PROBABILITY)
     delta_mc: float = setting(0.01, PROBABILITY)
     choices: int = setting(1, COUNT)

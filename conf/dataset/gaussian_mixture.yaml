@@ -3,7 +3,7 @@ name: gaussian_mixture
 source: gaussian_mixture
 standardise: false
 classes: 10
-shape: [3, 8, 8]
+shape: [3, 16, 16]
 spread: 0.1 # the std of the class means around 0.5
 std: 0.25
 train_size: 1000

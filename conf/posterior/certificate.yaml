@@ -13,7 +13,7 @@ epochs: null
 batch_size: 250
 learning_rate: 0.03 # of Adam, in units of the prior's std
 warmup: 0.2 # the share of training over which the KL term is switched on
-sharpness: 4.0
+sharpness: 8.0
 inequality: kl # mcallester or catoni
 delta: 0.025
 delta_mc: 0.01

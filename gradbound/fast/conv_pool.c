@@ -1,9 +1,9 @@
-/* A padded 3x3 convolution, ReLU and 2x2 max-pooling as one float32 operation, channels last.
+/* A square convolution, ReLU and 2x2 max-pooling as one float32 operation, channels last.
  *
  * Only the winner of a pooling window gets a gradient, and only if it is positive, so both
  * backward passes skip about seven eighths of the work of a dense convolution.
  * The sizes are compile-time constants, which keeps the accumulators in registers:
- * CIN, COUT, SIDE (the input's even height and width) and LANES (floats in a vector).
+ * CIN, COUT, SIZE and PAD of the convolution, SIDE of the input, and LANES (floats in a vector).
  */
 #include <stdint.h>
 #include <string.h>
@@ -15,14 +15,15 @@ typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define VECTORS(floats) (((floats) + LANES - 1) / LANES)
-#define HALF (SIDE / 2)
+#define WIDE (SIDE + 2 * PAD)
+#define HALF ((WIDE - SIZE + 1) / 2)
 #define CELLS (HALF * HALF)
-#define PITCH ((SIDE + 2) * CIN)            /* floats in a row of the zero-padded image */
-#define PADDED ((SIDE + 2) * PITCH + LANES) /* a patch's last vector may overhang */
+#define PITCH (WIDE * CIN)              /* floats in a row of the zero-padded image */
+#define PADDED (WIDE * PITCH + LANES)   /* a patch's last vector may overhang */
 #define OUT_VECTORS VECTORS(COUT)
-#define ROW_VECTORS VECTORS(3 * CIN)        /* a 3x3 patch is three runs of 3 * CIN floats */
-#define PATCH_VECTORS (3 * ROW_VECTORS)
-#define TILE 14                             /* accumulators that fit sixteen registers */
+#define ROW_VECTORS VECTORS(SIZE * CIN) /* a patch is SIZE runs of SIZE * CIN floats */
+#define PATCH_VECTORS (SIZE * ROW_VECTORS)
+#define TILE 14                         /* accumulators that fit sixteen registers */
 
 /* Where the patch of pixel `corner` (0 to 3) of pooling window `cell` starts in the padded image. */
 INLINE int patch_start(int cell, int corner) {
@@ -36,7 +37,8 @@ INLINE int patch_offset(int vector) {
 INLINE void pad(const float *image, float *padded) {
     memset(padded, 0, PADDED * sizeof(float));
     for (int row = 0; row < SIDE; row++)
-        memcpy(padded + (row + 1) * PITCH + CIN, image + row * SIDE * CIN, SIDE * CIN * sizeof(float));
+        memcpy(padded + (row + PAD) * PITCH + PAD * CIN, image + row * SIDE * CIN,
+               SIDE * CIN * sizeof(float));
 }
 
 /* `count` (at most 3) vectors of output channels of one pooling window. */
@@ -45,8 +47,8 @@ INLINE void window(const float *patch, const vec *weight, const vec *bias, int c
     vec sum[4][3];
     UNROLL for (int corner = 0; corner < 4; corner++)
         UNROLL for (int v = 0; v < count; v++) sum[corner][v] = bias[v];
-    for (int row = 0; row < 3; row++, patch += PITCH)
-        for (int i = 0; i < 3 * CIN; i++, weight += OUT_VECTORS)
+    for (int row = 0; row < SIZE; row++, patch += PITCH)
+        for (int i = 0; i < SIZE * CIN; i++, weight += OUT_VECTORS)
             UNROLL for (int corner = 0; corner < 4; corner++)
                 UNROLL for (int v = 0; v < count; v++)
                     sum[corner][v] += patch[patch_start(0, corner) + i] * weight[v];
@@ -64,7 +66,7 @@ INLINE void window(const float *patch, const vec *weight, const vec *bias, int c
     }
 }
 
-/* weight: [3][3 * CIN][OUT_VECTORS]. winners: the winning corner, or 4 where ReLU is off. */
+/* weight: [SIZE][SIZE * CIN][OUT_VECTORS]. winners: the winning corner, or 4 where ReLU is off. */
 void forward(int images, const float *x, const vec *weight, const vec *bias, float *y,
              uint8_t *winners) {
 #pragma omp parallel for
@@ -150,7 +152,7 @@ void input_gradient(int images, const float *weight, const float *dy, const uint
                             padded + patch_start(cell, corner), 0);
         }
         for (int row = 0; row < SIDE; row++)
-            memcpy(dx + (n * SIDE + row) * SIDE * CIN, padded + (row + 1) * PITCH + CIN,
+            memcpy(dx + (n * SIDE + row) * SIDE * CIN, padded + (row + PAD) * PITCH + PAD * CIN,
                    SIDE * CIN * sizeof(float));
     }
 }

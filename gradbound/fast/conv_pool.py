@@ -24,15 +24,24 @@ MAX_IMAGE_FLOATS = 65_536
 
 
 @functools.cache
-def compiled_kernel(channels_in: int, channels_out: int, side: int) -> ctypes.CDLL | None:
+def compiled_kernel(
+    channels_in: int, channels_out: int, size: int, padding: int, side: int
+) -> ctypes.CDLL | None:
     """Compile for this processor. Nothing is kept on disk, as a cluster's nodes may differ."""
-    sizes = {"CIN": channels_in, "COUT": channels_out, "SIDE": side, "LANES": LANES}
+    sizes = {
+        "CIN": channels_in,
+        "COUT": channels_out,
+        "SIZE": size,
+        "PAD": padding,
+        "SIDE": side,
+        "LANES": LANES,
+    }
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder) / "conv_pool.so")
         command = [
             *shlex.split(os.environ.get("CC", "cc")),
             *("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"),
-            *(f"-D{name}={size}" for name, size in sizes.items()),
+            *(f"-D{name}={value}" for name, value in sizes.items()),
             *(str(Path(__file__).with_suffix(".c")), "-o", library),
         ]
         try:
@@ -55,13 +64,14 @@ class _Fused(torch.autograd.Function):
     """Takes and returns tensors of shape (images, height, width, channels)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, kernel: ctypes.CDLL) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, kernel: ctypes.CDLL, side: int
+    ) -> Tensor:
         x = x.contiguous()
-        images, side = x.shape[:2]
-        y = x.new_empty(images, side // 2, side // 2, len(weight))
+        y = x.new_empty(len(x), side, side, len(weight))
         winners = torch.empty_like(y, dtype=torch.uint8)
         packed = _whole_vectors(weight.permute(2, 3, 1, 0))
-        _call(kernel.forward, images, x, packed, _whole_vectors(bias), y, winners)
+        _call(kernel.forward, len(x), x, packed, _whole_vectors(bias), y, winners)
         ctx.save_for_backward(x, weight, winners)
         ctx.kernel = kernel
         return y
@@ -71,7 +81,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, winners = ctx.saved_tensors
         dy = dy.contiguous()
-        channels_out, channels_in = weight.shape[:2]
+        channels_out, channels_in, size = weight.shape[:3]
         rows = _whole_vectors(weight.permute(0, 2, 3, 1).flatten(2))
         dx = dweight = dbias = None
         if ctx.needs_input_grad[0]:
@@ -81,24 +91,27 @@ class _Fused(torch.autograd.Function):
             drows = x.new_zeros(GRADIENT_SLICES, *rows.shape)
             dbias = x.new_zeros(GRADIENT_SLICES, channels_out)
             _call(ctx.kernel.weight_gradient, len(x), GRADIENT_SLICES, x, dy, winners, drows, dbias)
-            dweight = drows.sum(0)[..., : 3 * channels_in].unflatten(2, (3, channels_in))
+            dweight = drows.sum(0)[..., : size * channels_in].unflatten(2, (size, channels_in))
             dweight, dbias = dweight.permute(0, 3, 1, 2), dbias.sum(0)
-        return dx, dweight, dbias, None
+        return dx, dweight, dbias, None, None
 
 
-def conv_relu_pool(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A padded 3×3 convolution, ReLU and 2×2 max-pooling. Differentiable once."""
-    side = x.shape[-1]
+def conv_relu_pool(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
+    """A square convolution, ReLU and 2×2 max-pooling. Differentiable once."""
+    side, size = x.shape[-1], weight.shape[-1]
+    pooled_side = (side + 2 * padding - size + 1) // 2
     fits = (
         all(t.device.type == "cpu" and t.dtype == torch.float32 for t in (x, weight, bias))
         and x.shape[1:] == (weight.shape[1], side, side)
-        and side % 2 == 0
-        and (side + 2) ** 2 * x.shape[1] <= MAX_IMAGE_FLOATS
+        and pooled_side > 0
+        and (side + 2 * padding) ** 2 * x.shape[1] <= MAX_IMAGE_FLOATS
     )
-    kernel = compiled_kernel(weight.shape[1], len(weight), side) if fits else None
+    kernel = compiled_kernel(weight.shape[1], len(weight), size, padding, side) if fits else None
     if kernel is None:
-        return functional.max_pool2d(functional.conv2d(x, weight, bias, padding=1), 2).relu()
-    return _Fused.apply(x.permute(0, 2, 3, 1), weight, bias, kernel).permute(0, 3, 1, 2)
+        return functional.max_pool2d(functional.conv2d(x, weight, bias, padding=padding), 2).relu()
+    return _Fused.apply(x.permute(0, 2, 3, 1), weight, bias, kernel, pooled_side).permute(
+        0, 3, 1, 2
+    )
 
 
 class ConvReluPool(nn.Module):
@@ -107,10 +120,10 @@ class ConvReluPool(nn.Module):
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         assert conv.bias is not None
-        self.weight, self.bias = conv.weight, conv.bias
+        self.weight, self.bias, self.padding = conv.weight, conv.bias, int(conv.padding[0])
 
     def forward(self, x: Tensor) -> Tensor:
-        return conv_relu_pool(x, self.weight, self.bias)
+        return conv_relu_pool(x, self.weight, self.bias, self.padding)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -125,7 +138,9 @@ def _is_block(layers: list[Any]) -> bool:
         return False
     conv, _, pool = layers
     return (
-        (conv.kernel_size, conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1))
+        not isinstance(conv.padding, str)
+        and len(set(conv.kernel_size)) == len(set(conv.padding)) == 1
+        and conv.stride == (1, 1)
         and (conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
         and conv.bias is not None
         and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (2, 2, 0, 1)

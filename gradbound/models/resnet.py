@@ -7,8 +7,21 @@ from torch import Tensor, nn
 from gradbound.models.parts import image_shape, padding, pooled_classifier
 
 
-def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+
+
+class Projection(nn.Conv2d):
+    """A 1×1 convolution of stride 2, done by subsampling first.
+
+    oneDNN's own corrupts memory in the backward pass on narrow channels-last inputs (torch 2.14).
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x[:, :, ::2, ::2])
 
 
 def _norm(channels: int, batchnorm: bool) -> nn.Module:
@@ -37,8 +50,7 @@ class Block(nn.Module):
         )
         self.shortcut: nn.Module | None = nn.Identity() if skip else None
         if skip and stride > 1:
-            projection = _conv(inputs, outputs, 1, stride)
-            self.shortcut = nn.Sequential(projection, _norm(outputs, batchnorm))
+            self.shortcut = nn.Sequential(Projection(inputs, outputs), _norm(outputs, batchnorm))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.body(x)
@@ -57,7 +69,7 @@ class PreActBlock(nn.Module):
             nn.ReLU(inplace=True),
             _conv(outputs, outputs),
         )
-        self.projection = _conv(inputs, outputs, 1, stride) if stride > 1 else None
+        self.projection = Projection(inputs, outputs) if stride > 1 else None
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.activate(x)

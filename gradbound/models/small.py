@@ -30,10 +30,11 @@ def convnet(
                 nn.Conv2d(inputs, outputs, kernel_size, padding=padded * (kernel_size // 2))
             )
             inputs, rows, columns = outputs, rows - trimmed, columns - trimmed
-            if not repeat:
-                layers.append(nn.MaxPool2d(2))
-                rows, columns = rows // 2, columns // 2
-            layers += [nn.BatchNorm2d(outputs), nn.ReLU()] if batchnorm else [nn.ReLU()]
+            pooling = [] if repeat else [nn.MaxPool2d(2)]
+            rows, columns = (rows // 2, columns // 2) if pooling else (rows, columns)
+            # BatchNorm after pooling has a quarter of the work; ReLU before it lets the block fuse.
+            normalised = [*pooling, nn.BatchNorm2d(outputs), nn.ReLU()]
+            layers += normalised if batchnorm else [nn.ReLU(), *pooling]
     if min(rows, columns) < 1:
         raise ModelError(f"Images of shape {tuple(input_shape)} are too small for this convnet.")
     return nn.Sequential(*layers, *dense_layers([inputs * rows * columns, *hidden, num_classes]))

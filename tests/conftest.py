@@ -1,0 +1,33 @@
+import pytest
+import torch
+from helpers import TINY
+
+from gradbound.cli.run import main
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_offline(monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRADBOUND_DATA", str(tmp_path / "no data"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def gradbound_cli(out, capsys):
+    """Runs `gradbound` on a tiny problem, and returns all that it printed."""
+
+    def run(*arguments, status=0, base=TINY):
+        returned = main([*base, f"output_dir={out}", *arguments])
+        printed = "".join(capsys.readouterr())
+        assert returned == status, printed
+        assert "Traceback" not in printed
+        return printed
+
+    return run
