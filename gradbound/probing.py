@@ -80,7 +80,8 @@ def probe(
         shares = normalised_weights(weights, len(examples))
         loss_function = resolve_loss(loss)
         check_model(network, examples, has_logit_per_class=loss_function in LOSSES.values())
-        sigma = measure_covariance(covariance, examples, torch.from_numpy(shares))
+        given = None if weights is None else torch.from_numpy(shares)
+        sigma = measure_covariance(covariance, examples, given)
         draw = measure_draw(network, examples, loss_function, sigma)
     assert draw.grad_sq is not None and draw.s is not None
     return Probe(draw.loss, draw.grad_sq, draw.s, examples.y.cpu().numpy(), shares)

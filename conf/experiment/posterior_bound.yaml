@@ -7,5 +7,5 @@ shared:
 cases:
   - {dataset: mnist, model: mlp, model.depth: 1}
   - {dataset: mnist, model: mlp, model.depth: 3, posterior.centre: initialisation}
-  - {dataset: mnist, model: convnet}
-  - {dataset: cifar10, model: convnet, posterior.epochs: 6}
+  - {dataset: mnist, model: convnet, posterior.learning_rate: 0.1}
+  - {dataset: cifar10, model: convnet, posterior.learning_rate: 0.1, posterior.epochs: 6}

@@ -24,10 +24,10 @@ def _compact(values: np.ndarray) -> np.ndarray:
 
 def pack(draws: Sequence[Draw], labels: np.ndarray, info: dict[str, float | None]) -> Artifact:
     """Eight bytes for each draw and example: ℓ and ln s. ‖∇ₓℓ‖ is kept only as statistics."""
-    arrays = {
-        "labels": labels.astype(np.int32),
-        "loss": _compact(np.stack([d.loss for d in draws])),
-    }
+    losses = np.stack([draw.loss for draw in draws])
+    # Losses may differ by less than float32 resolves, so only their excess is rounded.
+    least = losses.min(axis=1, keepdims=True)
+    arrays = {"labels": labels.astype(np.int32), "least": least, "excess": _compact(losses - least)}
     if draws[0].s is not None:
         squares = np.array([draw.grad_sq for draw in draws])
         with np.errstate(divide="ignore"):
@@ -91,8 +91,7 @@ def summarise(blocks: Iterable[Artifact], lams: Sequence[float], m: int) -> Summ
     for block in blocks:
         first_info = first_info or block.info
         arrays, labels = block.arrays, block.arrays["labels"]
-        for index, stored_loss in enumerate(arrays["loss"]):
-            loss = stored_loss.astype(np.float64)
+        for index, loss in enumerate(arrays["least"] + arrays["excess"]):
             row = {"mean_loss": loss.mean(), "max_loss": loss.max(), **label_balance(loss, labels)}
             if "log_s" in arrays:
                 sample = Sample(loss, np.exp(arrays["log_s"][index].astype(np.float64)), labels)

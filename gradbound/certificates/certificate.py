@@ -66,7 +66,7 @@ class Certificate:
 
     def __repr__(self) -> str:
         lines = [
-            f"0-1 risk ≤ {rounded_up(self.risk_bound)} with confidence {self.confidence:.6g} "
+            f"0-1 risk ≤ {rounded_up(self.risk_bound)} with confidence {self.confidence:.12g} "
             f"({self.kind}; inequality: {self.settings.inequality})",
             "It covers the retrained stochastic net in .posterior, which draws fresh weights for",
             "each prediction, on i.i.d. data. It does not cover the weights that were passed in.",

@@ -35,7 +35,7 @@ class HeldOutBound:
 
     def __str__(self) -> str:
         return (
-            f"0-1 risk ≤ {rounded_up(self.risk_bound)} with confidence {self.confidence:.6g} "
+            f"0-1 risk ≤ {rounded_up(self.risk_bound)} with confidence {self.confidence:.12g} "
             f"({self.kind}; {self.errors:,} errors on {self.n:,} held-out examples)"
         )
 

@@ -70,13 +70,14 @@ def _class_factor(examples: Examples, label: int, weights: Tensor | None) -> Ten
     x = examples.x[members].flatten(1).double()
     shares = torch.ones_like(x[:, 0]) if weights is None else weights.to(x)[members]
     shares /= shares.sum().clamp_min(torch.finfo(x.dtype).tiny)
-    return x.sub_(shares @ x).mul_(shares.sqrt()[:, None])
+    unbiasing = len(x) / (len(x) - 1) if weights is None else 1.0
+    return x.sub_(shares @ x).mul_((unbiasing * shares).sqrt()[:, None])
 
 
 def measure_covariance(
     mode: str | float, examples: Examples, weights: Tensor | None = None
 ) -> Covariance:
-    """The covariance of the (weighted) sample itself. A number is σ_y², a variance."""
+    """Unbiased; with `weights`, that of the weighted distribution itself. A number is σ_y²."""
     mode = COVARIANCE.check("covariance", mode)
     if isinstance(mode, float):
         return Isotropic(mode)

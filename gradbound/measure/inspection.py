@@ -1,16 +1,32 @@
 """A private copy of the user's model, and the checks that it treats each example on its own."""
 
 import copy
+from collections.abc import Iterator
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradbound.errors import DataError, ModelError
 from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import seeded
 
 CHECKED_EXAMPLES = 8
+
+
+def _rebound(value: Any, copies: dict[int, Any]) -> Any:
+    """deepcopy keeps functions, so `lambda h: self.layer(h)` would still call the original."""
+    if not isinstance(value, FunctionType) or not value.__closure__:
+        return value
+    cells = tuple(
+        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
+        for cell in value.__closure__
+    )
+    function = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+    return function
 
 
 def private_copy(model: nn.Module) -> nn.Module:
@@ -27,6 +43,9 @@ def private_copy(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     duplicate = copy.deepcopy(model, computed).eval()
+    for module in duplicate.modules():
+        for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+            holder.update({key: _rebound(value, computed) for key, value in holder.items()})
     duplicate.zero_grad()
     return duplicate if dtype_of(duplicate) == torch.float64 else duplicate.float()
 
@@ -102,7 +121,7 @@ def check_model(model: nn.Module, examples: Examples, has_logit_per_class: bool 
                         "input. Dropout and noise must follow self.training."
                     )
         for kept in (slice(0, None, 2), slice(1, None, 2)):
-            others = 2 * x.flip(0) + 1 if x.is_floating_point() else x.roll(2, 0)
+            others = 2 * x.flip(0) + 1 if x.is_floating_point() else x.roll(1, 0)
             others[kept] = x[kept]
             _refuse_coupling(reference, _traced(model, others), kept)
 
@@ -122,3 +141,37 @@ def _refuse_coupling(
         "output depends on the others in its batch. BatchNorm without running statistics and "
         "attention across the batch do this."
     )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+class _ParametersUsed(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = tensors_in([args, list((kwargs or {}).values())])
+        self.used += [tensor for tensor in arguments if isinstance(tensor, nn.Parameter)]
+        return func(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def refuse_foreign_parameters(model: nn.Module, examples: Examples) -> None:
+    """A weight that the model uses but does not own would stay as trained in every draw."""
+    with _ParametersUsed() as watch:
+        model(examples.x[:2].clone())
+    own = {id(parameter) for parameter in model.parameters()}
+    for parameter in watch.used:
+        if id(parameter) not in own:
+            raise ModelError(
+                f"The model uses a parameter of shape {tuple(parameter.shape)} that is not among "
+                "its parameters(), so it cannot be redrawn. Keep layers in nn.ModuleList or "
+                "nn.ModuleDict, not in plain containers, closures or globals."
+            )

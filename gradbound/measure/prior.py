@@ -15,7 +15,7 @@ from gradbound.files import Artifact
 from gradbound.measure.covariance import Covariance, measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import checked_draw, in_chunks, measure_draw
-from gradbound.measure.inspection import check_model, private_copy
+from gradbound.measure.inspection import check_model, private_copy, refuse_foreign_parameters
 from gradbound.measure.layers import (
     calibrate,
     drawn_parameters,
@@ -129,6 +129,7 @@ class PriorProber:
         with full_precision(), torch.no_grad():
             model = self.model_at(variances[0], draws[0])
             check_model(model, self.examples, has_logit_per_class=self.loss in LOSSES.values())
+            refuse_foreign_parameters(model, self.examples)
             swept = [self._sweep(variances, draw) for draw in progress(draws, "probing", "draw")]
             first = draws[0] == 0
             needs_eigenvalue = first and linear_weight_count(self.model) and self.covariance

@@ -38,7 +38,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     if "largest_share" in row:
         notes.append(f"largest draw {row['largest_share']:.0%}")
     if row.get("loss") == "0-1":
-        notes.append(f"0-1 risk, confidence {row['confidence']:.6g}")
+        notes.append(f"0-1 risk, confidence {row['confidence']:.12g}")
     if "held_out" in row:
         notes.append(f"held-out {row['held_out']:.4g}")
     parts = [plain("empirical"), from_log("log10_complexity"), per_lam, plain("kl")]

@@ -78,7 +78,7 @@ def certificates(study: Study) -> Iterator[Table]:
     rows: list[list[Value]] = [
         [
             *(cell.at["experiment"], cell.at["dataset"], cell.label, str(run["config"]["seed"])),
-            *(row["bound"], row["kind"], rounded_up(row["value"]), f"{row['confidence']:.6g}"),
+            *(row["bound"], row["kind"], rounded_up(row["value"]), f"{row['confidence']:.12g}"),
             *(f"{row[key]:.4g}" if key in row else None for key in ("held_out", "empirical")),
             *(f"{row[key]:.0f}" if key in row else None for key in ("kl", "m", "posterior_draws")),
         ]

@@ -5,10 +5,14 @@ they were trained.
 """
 
 import fnmatch
+import functools
+import logging
 import math
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -41,12 +45,21 @@ def _is_scale(model: nn.Module, name: str) -> bool:
     return named_so and (layer_norm or model.get_parameter(name).dim() <= 1)
 
 
-def _holds_array(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return any(map(_holds_array, value))
-    return hasattr(value, "__array__") and not isinstance(value, nn.Parameter)
+def _holds_state(value: Any, seen: set[int]) -> bool:
+    """Whether an array or a layer outside `seen` can be reached, as in a fitted scaler."""
+    if id(value) in seen or isinstance(value, type | ModuleType | logging.Logger):
+        return False
+    if isinstance(value, Tensor | np.ndarray | nn.Module):
+        return True
+    seen.add(id(value))
+    if isinstance(value, dict | list | tuple | set):
+        inside = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, functools.partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    else:
+        inside = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+        inside += getattr(value, "__dict__", {}).values()
+    return any(_holds_state(item, seen) for item in inside)
 
 
 def _unexplained_state(model: nn.Module) -> Iterator[str]:
@@ -54,14 +67,10 @@ def _unexplained_state(model: nn.Module) -> Iterator[str]:
     statistics = {id(b) for layer in running_normalisations(model) for b in layer.buffers()}
     yield from (name for name, b in model.named_buffers() if id(b) not in statistics)
     yield from (name for name, p in model.named_parameters() if not p.requires_grad)
-    registered = {id(parameter) for parameter in model.parameters()}
+    registered = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
-            if name in ("_parameters", "_buffers", "_modules"):
-                continue
-            listed = value if isinstance(value, list | tuple) else [value]
-            stray = any(isinstance(v, nn.Parameter) and id(v) not in registered for v in listed)
-            if stray or _holds_array(value) or any(isinstance(v, nn.Module) for v in listed):
+            if _holds_state(value, set(registered)):
                 yield f"{prefix}.{name}".lstrip(".")
 
 

@@ -1,7 +1,7 @@
 """A diagonal Gaussian over some of a model's parameters, and the stochastic net that it defines."""
 
-import copy
 import logging
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from gradbound.errors import ModelError
-from gradbound.measure.inspection import dtype_of
+from gradbound.measure.inspection import dtype_of, private_copy
 from gradbound.measure.runtime import device_of, full_precision
 from gradbound.variational.local_noise import LocalNoise, find_local_parameters
 
@@ -88,7 +88,7 @@ class StochasticNet:
 
     @torch.no_grad()
     def _module_at(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        model = copy.deepcopy(self.model)
+        model = private_copy(self.model)
         for name, values in weights.items():
             model.get_parameter(name).copy_(values)
         return model
@@ -114,7 +114,9 @@ class StochasticNet:
         if self._vectorise and len(blocks) > 1:
             try:
                 drawn = self.q.draw(shared, len(blocks))
-                return vmap(forward, randomness="different")(drawn, blocks)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return vmap(forward, randomness="different")(drawn, blocks)
             except RuntimeError as error:
                 log.debug("vmap does not support this model; looping over draws: %s", error)
                 self._vectorise = False

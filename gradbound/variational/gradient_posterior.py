@@ -12,12 +12,13 @@ from torch.func import functional_call
 from gradbound.bounds.posterior_gradient import PosteriorMeasurement, lambda_grid
 from gradbound.bounds.terms import Sample
 from gradbound.data.split import proportional_subset
+from gradbound.errors import DataError
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
-from gradbound.measure.inspection import check_model
+from gradbound.measure.inspection import check_model, refuse_foreign_parameters
 from gradbound.measure.losses import LOSSES, Loss
-from gradbound.measure.runtime import seeded, torch_generator
+from gradbound.measure.runtime import seeded
 from gradbound.progress import progress
 from gradbound.settings import GradientSettings
 from gradbound.variational.fit import PriorFamily, fit_posterior
@@ -106,6 +107,16 @@ def _expected_terms(
     return np.mean(rows, axis=0).T
 
 
+def _halves(held_out: Examples, train: Examples, seed: int) -> tuple[Examples, Examples]:
+    """Split by class, so that T and R see every class of the training data."""
+    labels = held_out.y.cpu().numpy()
+    for label in train.y.unique().tolist():
+        if (count := int((labels == label).sum())) < 4:
+            raise DataError(f"Class {label} has {count} held-out examples; this bound needs four.")
+    first = proportional_subset(labels, len(labels) // 2, seed)
+    return held_out.take(first), held_out.take(np.delete(np.arange(len(labels)), first))
+
+
 def fit_gradient_posterior(
     model: nn.Module,
     train: Examples,
@@ -114,17 +125,17 @@ def fit_gradient_posterior(
     settings: GradientSettings,
     seed: int,
 ) -> GradientFit:
-    """Overwrites `model`. Half of `held_out` gives T, R and Σ_y, and half is kept for comparison."""
+    """Overwrites `model`. Half of `held_out` gives T, R and Σ_y; half is kept for comparison."""
+    plug_in, further = _halves(held_out, train, seed)
     reinitialise(model, settings.centre, settings.independent, seed)
     family = PriorFamily.around(model, scale=1.0, tune="layer")
     with seeded(seed, "check"):
         at_prior = StochasticNet(model, family.member([0] * family.group_count)).sample_model()
     check_model(at_prior, train, has_logit_per_class=loss in LOSSES.values())
+    refuse_foreign_parameters(at_prior, train)
     objective = GradientObjective(model, train, loss, settings.covariance, seed)
     fit = fit_posterior(family, objective, train, settings, seed)
     net = StochasticNet(model, fit.posterior)
-    order = torch.randperm(len(held_out), generator=torch_generator(seed, "held out"))
-    plug_in, further = map(held_out.take, order.tensor_split(2))
     with seeded(seed, "measure"):
         measured_on = plug_in if settings.split == "test" else train
         gradient, label, log_mgf = _expected_terms(net, measured_on, loss, settings, len(train))

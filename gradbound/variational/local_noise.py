@@ -6,7 +6,7 @@ reused layers, token-wise layers and direct reads of `.weight` are all noticed.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,15 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from gradbound.measure.inspection import tensors_in
+
 METADATA = (torch.Size, torch.dtype, torch.device, torch.layout)
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
 
 
 class LocalNoise(TorchFunctionMode):
@@ -51,13 +45,14 @@ class LocalNoise(TorchFunctionMode):
             return self._sample(*args)
         result = func(*args, **(kwargs or {}))
         if not isinstance(result, METADATA):
-            used = map(id, _tensors([args, list((kwargs or {}).values())]))
+            used = map(id, tensors_in([args, list((kwargs or {}).values())]))
             self._misused.update(key for key in used if key in self.variances)
         return result
 
     def _is_row_wise(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         watched = id(weight) in self.variances and id(x) not in self.variances
-        return watched and x.dim() == 2 and len(x) == self.rows
+        one_bias_each = bias is None or bias.shape == weight.shape[:1]
+        return watched and one_bias_each and x.dim() == 2 and len(x) == self.rows
 
     def _sample(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         memo = None if self.layers else self.first_moments

@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import math
+import types
 
 import numpy as np
 import pytest
@@ -241,3 +242,47 @@ def test_augmentation_shifts_and_mirrors_each_image_on_its_own():
     moved = np.argwhere(augmented(x, ["shift"])[:, 0].numpy())
     assert {(r, c) for _, r, c in moved} == {(r, c) for r in range(2, 7) for c in range(1, 6)}
     assert set(np.argwhere(augmented(x, ["flip"])[:, 1].numpy())[:, 2]) == {3, 5}
+
+
+class Indirect(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.head = nn.Linear(5, 3)
+        self.parts = {
+            "dict": {"layer": nn.Linear(5, 5)},
+            "object": types.SimpleNamespace(mean=np.zeros(5)),
+        }.get(how)
+        self.call = lambda x: self.head(x)
+
+    def forward(self, x):
+        return self.call(x)
+
+
+def test_a_closure_does_not_carry_trained_weights_into_the_prior():
+    first, second = (gradbound.certify(Indirect(None), blobs(), **QUICK) for _ in range(2))
+    assert first.kl > 0
+    assert (first.risk_bound, first.kl) == (second.risk_bound, second.kl)
+
+
+@pytest.mark.parametrize("how", ["dict", "object"])
+def test_state_in_plain_containers_is_refused(how):
+    with pytest.raises(ModelError, match="learnt from the data: parts"):
+        gradbound.certify(Indirect(how), blobs(), **QUICK)
+
+
+@pytest.mark.parametrize("function", [gradbound.certify, gradbound.probe_prior])
+def test_a_layer_outside_the_model_is_refused(function):
+    outside = nn.Linear(5, 5)
+
+    class Borrower(nn.Linear):
+        def forward(self, x):
+            return super().forward(outside(x))
+
+    with pytest.raises(ModelError, match="not among its parameters"):
+        function(Borrower(5, 3), blobs())
+
+
+def test_coupling_is_found_for_tokens_too():
+    model = nn.Sequential(nn.Embedding(50, 3), nn.BatchNorm1d(3, track_running_stats=False))
+    with pytest.raises(ModelError, match="couples examples"):
+        test_set_bound(model, (torch.arange(50), torch.arange(50) % 3))

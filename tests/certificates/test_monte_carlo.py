@@ -52,8 +52,10 @@ def convolutional():
 )
 def test_fast_estimator_has_the_mean_of_the_slow_one(build, local):
     model, x = build().eval(), blobs(n=200)[0]
+    for parameter in model.parameters():
+        parameter.data *= 2 if parameter.dim() > 1 else 0.5
     y = model(x).argmax(1)
-    net = stochastic(model, 0.1)
+    net = stochastic(model, 0.15)
     assert {name.rpartition(".")[0] for name in net.partition(x)[0]} == local
     with torch.no_grad():
         draws = (torch.func.functional_call(model, net.q.draw(), x) for _ in range(1000))

@@ -94,8 +94,9 @@ def test_prior_sweep_matches_float64_autograd(build, depth, loss):
             model, precise, LOSSES[loss], measure_covariance("diagonal", precise)
         )
         arrays = found.arrays
-        assert (arrays["loss"][1].mean(), np.exp(arrays["log_s"][1].astype(float)).mean()) == (
-            pytest.approx((expected.loss.mean(), expected.s.mean()), rel=1e-4, abs=0)
-        )
+        assert (
+            (arrays["least"] + arrays["excess"])[1].mean(),
+            np.exp(arrays["log_s"][1].astype(float)).mean(),
+        ) == (pytest.approx((expected.loss.mean(), expected.s.mean()), rel=1e-4, abs=0))
         alone = prober.probe([variance], range(2))[0].arrays
         assert all((alone[name] == arrays[name]).all() for name in arrays)

@@ -31,7 +31,7 @@ def test_linear_gradient_has_its_closed_form_at_any_batch_size(chunk, loss, monk
         scores = logits - logits[target.bool()][:, None] + 1 - target
         losses, pull = scores.amax(1), functional.one_hot(scores.argmax(1), 3)
     gradients = ((pull - target) @ model.weight.detach().double()).numpy()
-    covariances = [np.cov(x[y == c].numpy().T, bias=True) for c in range(3)]
+    covariances = [np.cov(x[y == c].numpy().T) for c in range(3)]
     largest = max(c.diagonal().max() for c in covariances)
     for mode, matrices in {
         "full": covariances,

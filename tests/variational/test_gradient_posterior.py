@@ -14,7 +14,9 @@ TRAIN, HELD_OUT = blobs(n=2000), blobs(n=2000, seed=1)
 
 
 def test_the_bound_lies_between_the_held_out_loss_and_guessing():
-    result = gradbound.gradient_bound(small_mlp(), TRAIN, HELD_OUT, epochs=25, draws=8)
+    result = gradbound.gradient_bound(
+        small_mlp(), TRAIN, HELD_OUT, epochs=60, learning_rate=0.1, draws=8
+    )
     bound = result.bound
     assert bound.kind == "model-based"
     assert result.further_loss < bound.value < 0.8 * math.log(3)
