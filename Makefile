@@ -29,7 +29,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/python -m gradbound.bench $(ARGS)
+	$(BIN)/python scripts/bench.py $(ARGS)
 
 coverage: $(INSTALLED)
 	$(BIN)/python scripts/coverage_experiment.py $(ARGS)
@@ -37,7 +37,7 @@ coverage: $(INSTALLED)
 # Everything that needs CUDA: its tests, the benchmark, and the full protocol.
 gpu: $(INSTALLED)
 	$(BIN)/python -m pytest tests/test_cuda.py
-	$(BIN)/python -m gradbound.bench --device cuda
+	$(BIN)/python scripts/bench.py --device cuda
 	$(BIN)/gradbound-reproduce profile=paper device=cuda $(ARGS)
 
 install: $(INSTALLED)

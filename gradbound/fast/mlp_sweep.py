@@ -29,12 +29,12 @@ def mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
     kinds = [nn.Flatten, nn.Linear, *[nn.ReLU, nn.Linear] * (len(layers) // 2 - 1)]
     if len(layers) != len(kinds) or not all(map(is_plain, layers, kinds)):
         return None
-    dense = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    linears = [layer for layer in layers if isinstance(layer, nn.Linear)]
     flattens_all = (layers[0].start_dim, layers[0].end_dim) == (1, -1)
-    return dense if flattens_all and len(list(model.parameters())) == 2 * len(dense) else None
+    return linears if flattens_all and len(list(model.parameters())) == 2 * len(linears) else None
 
 
-def _dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
     # oneDNN fuses the ReLU, and uses AVX-512 on processors where torch's BLAS does not.
     if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(
@@ -57,22 +57,20 @@ class MlpSweep:
 
     def __call__(self, chunk: Examples) -> Tensor:
         """Shape (variances, 3, examples): ℓ, s and ‖∇ₓℓ‖²."""
-        first = _dense(chunk.x.flatten(1), self.weights[0], self.biases[0], len(self.weights) > 1)
+        first = dense(chunk.x.flatten(1), self.weights[0], self.biases[0], len(self.weights) > 1)
         return torch.stack([self._at(std, first, chunk.y) for std in self.stds])
 
     def _at(self, std: float, first: Tensor, labels: Tensor) -> Tensor:
         depth, activations = len(self.weights), [first]
         for index in range(1, depth):
             bias = self.biases[index] / std**index
-            activations.append(
-                _dense(activations[-1], self.weights[index], bias, index < depth - 1)
-            )
+            activations.append(dense(activations[-1], self.weights[index], bias, index < depth - 1))
         with torch.enable_grad():
             logits = (activations.pop().double() * std**depth).requires_grad_()
             losses = example_losses(self.loss, logits, labels)
             (gradient,) = torch.autograd.grad(losses.sum(), logits)
-        gradient = _dense(gradient.to(first.dtype), self.transposed[-1])
+        gradient = dense(gradient.to(first.dtype), self.transposed[-1])
         for transposed in reversed(self.transposed[:-1]):
             gradient = torch.ops.aten.threshold_backward(gradient, activations.pop(), 0)
-            gradient = _dense(gradient, transposed)
+            gradient = dense(gradient, transposed)
         return reduce_gradients(losses, gradient, labels, self.covariance, std**depth)

@@ -37,7 +37,7 @@ def run_job(tasks: list[Task], cache: Cache, device: str, show: bool) -> list[Fa
     output_dir, failures = tasks[0].run.output_dir, []
     store, records = Store(output_dir, device), Records(output_dir)
     # A job that was requeued finds some of its runs done.
-    tasks = [task for task in tasks if not records.done.read(task.record_name)]
+    tasks = [task for task in tasks if task.repairs or not records.done.read(task.record_name)]
     benches = [Workbench(task.run, cache, device) for task in tasks]
     _share_draws(benches, store)
     for task, bench in zip(tasks, benches, strict=True):

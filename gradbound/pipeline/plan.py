@@ -1,16 +1,17 @@
 """Which runs are stored and which are left, grouped into jobs that share their data and draws."""
 
+import functools
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gradbound.errors import DataError, ModelError
 from gradbound.files import digest
-from gradbound.pipeline.execute import Identity, heading, identify
+from gradbound.pipeline.execute import Identity, heading, identify, stages_of
 from gradbound.pipeline.printing import aligned
 from gradbound.pipeline.records import Record, Records
 from gradbound.pipeline.run import Run
-from gradbound.pipeline.store import Store
+from gradbound.pipeline.store import Store, load_if_whole
 from gradbound.pipeline.training import training_stage
 from gradbound.pipeline.workbench import Cache, Workbench
 
@@ -19,6 +20,7 @@ from gradbound.pipeline.workbench import Cache, Workbench
 class Task:
     run: Run
     record_name: str
+    repairs: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,15 +87,22 @@ def _identified(
 def make_plan(runs: list[Run], cache: Cache, remember: bool = True) -> Plan:
     """With `remember`, the runs to do are noted, so that the status can show them as missing."""
     plan = Plan()
+
+    # A deleted stage is no loss to a finished run, but a damaged one should not lie in wait.
+    @functools.cache
+    def is_damaged(path: Path) -> bool:
+        return path.exists() and load_if_whole(path) is None
+
     for bench, identity in _identified(runs, cache, plan, remember):
         run, name = bench.run, identity.record_name
-        records = Records(run.output_dir)
-        if record := records.done.read(name):
+        records, store = Records(run.output_dir), Store(run.output_dir)
+        record = records.done.read(name)
+        if record and not any(is_damaged(store.path(stage)) for stage in stages_of(bench)):
             plan.stored.append((run, record))
             continue
-        plan.to_do.append(Task(run, name))
+        plan.to_do.append(Task(run, name, repairs=record is not None))
         if remember and not records.planned.read(name):
             records.planned.write(name, heading(bench, identity))
-        if run.train and not Store(run.output_dir).path(training_stage(bench)).exists():
+        if run.train and not store.path(training_stage(bench)).exists():
             plan.trainings.add(training_stage(bench).key)
     return plan

@@ -1,0 +1,1 @@
+"""gradbound timed beside a plain PyTorch script (docs/performance.md)."""

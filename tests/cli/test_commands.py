@@ -1,0 +1,253 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import yaml
+from helpers import ROOT, TINY, forbid_networks, stored
+
+import gradbound
+from gradbound import models
+from gradbound.cli import report, run, status
+from gradbound.cli.composer import Composer
+from gradbound.cli.expand import Expander
+from gradbound.cli.overrides import parse_command_line
+
+CONFIGS = sorted((path.parent.name, path.stem) for path in (ROOT / "conf").glob("*/*.yaml"))
+REQUIRED = {
+    ("dataset", "npz"): ["dataset.path=a"],
+    ("dataset", "folder"): ["dataset.path=a"],
+    ("dataset", "custom"): ["dataset._target_=torch.utils.data.TensorDataset"],
+    ("model", "custom"): ["model._target_=torch.nn.Identity"],
+}
+OWN_MODEL = """
+from torch import nn
+class Net(nn.Module):
+    def __init__(self, num_classes, hidden=5):
+        super().__init__()
+        self.first, self.last = nn.Linear(16, hidden), nn.Linear(hidden, num_classes)
+    def forward(self, x):
+        return self.last(self.first(x.view(len(x), -1)).relu())
+"""
+NO_MODEL = [argument for argument in TINY if not argument.startswith("model")]
+
+
+def expanded(*arguments):
+    with Composer.open(None) as composer:
+        command = parse_command_line(["profile=paper", *arguments], composer, multirun=True)
+        return Expander(composer, command, gpus_elsewhere=False).runs()
+
+
+@pytest.mark.parametrize(("group", "name"), CONFIGS)
+def test_every_config_composes(group, name):
+    first = expanded(f"{group}={name}", *REQUIRED.get((group, name), []))[0]
+    if name == "none":
+        assert getattr(first, group) is None
+    else:
+        assert name in f"{first.describe()} {first.config()} {first.labels} sgd"
+
+
+def test_precedence_is_experiment_then_profile_then_command_line():
+    paper, cpu, typed = (
+        expanded("experiment=table_c1", *arguments)[0]
+        for arguments in ([], ["profile=cpu"], ["profile=cpu", "prior.draws=5"])
+    )
+    assert [r.prior.draws for r in (paper, cpu, typed)] == [32, 4, 5]
+    assert paper.labels.reduced == {}
+    assert cpu.labels.reduced["model.width"] == (8, 64)
+    assert typed.labels.reduced["prior.draws"] == (5, 32)
+
+
+def test_the_cpu_profile_trains_table_1_in_full_and_matched_trains_nothing():
+    runs = expanded("experiment=table_1", "profile=cpu", "reading=stated,matched")
+    stated = [r for r in runs if r.labels.reading.name == "stated"]
+    assert {(r.train.epochs, r.train.batch_size, r.train.learning_rate) for r in stated} == {
+        (50, 128, 0.01)
+    }
+    assert {r.seed for r in stated} == {0, 1, 2}
+    assert {(r.train, r.posterior, r.prior.covariance) for r in runs if r not in stated} == {
+        (None, None, 1.0)
+    }
+
+
+def test_the_lambda_grid():
+    grid = expanded("lam=grid")[0].lambdas(60_000)
+    assert len(grid) == 25 and {1, math.sqrt(60_000), 60_000} <= set(grid)
+
+
+def test_a_run_prints_and_stores_its_parts(gradbound_cli, out):
+    printed = gradbound_cli("model.depth=1", "lam=[10,m,1000]")
+    for words in (
+        "Plan: 1 runs to do",
+        "theorem_3_4",
+        "estimate",
+        "outside",
+        "Φ > T in",
+        "accuracy",
+    ):
+        assert words in printed
+    results = gradbound.load_results(out)
+    assert not results.duplicated(["run_id", "lam", "bound"]).any()
+    rows = results[results.value.notna() & (results.bound != "germain")]
+    parts = rows.empirical + (rows.complexity + rows.kl + math.log(100)) / rows.lam
+    assert len(rows) > 15 and list(rows.value) == pytest.approx(list(parts))
+    record = yaml.safe_load(next((out / "runs").iterdir()).read_text())
+    assert record["format"] == 1 and record["record"]["config"]["train"]["epochs"] == 2
+    assert record["record"]["origins"][0]["versions"]["torch"] in torch.__version__
+    assert record["record"]["origins"][0]["device"] == "cpu"
+
+
+def test_sweeps_train_once_and_lambda_runs_no_network(gradbound_cli, out, monkeypatch):
+    gradbound_cli("-m", "prior.variance=1e-3,1e-2", "lam=sqrt_m,m", "seed=0,1")
+    assert [len(stored(out, stage)) for stage in ("train", "prior", "isotropic")] == [2, 4, 4]
+    forbid_networks(monkeypatch)
+    assert "0 runs to do" in gradbound_cli("prior.variance=0.01", "lam=200", "train.epochs=2.0")
+    gradbound_cli("-m", "lam=3,7", "delta=0.01,0.1", "prior.variance=[1e-2,0.001]")
+    assert report.main([f"output_dir={out}"]) == 0
+    results = gradbound.load_results(out)
+    assert results[results.delta == 0.01].run_id.nunique() == 4
+    assert {3, 7, 200} < set(results.lam)
+
+
+def test_a_run_on_the_prior_trains_nothing_and_has_no_value(gradbound_cli, out):
+    gradbound_cli("train=none", "loss=hinge", "prior.split=train", "prior.covariance=full")
+    results = gradbound.load_results(out)
+    assert (
+        not stored(out, "train") and results.value.isna().all() and results.complexity.notna().all()
+    )
+
+
+def test_huge_values_are_shown_as_logarithms(gradbound_cli, out):
+    assert "10^" in gradbound_cli("train=none", "prior.variance=100", "model.depth=5")
+    ours = gradbound.load_results(out).set_index("bound").loc["theorem_3_6"]
+    assert ours.complexity == math.inf and 308 < ours.log10_complexity < math.inf
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["model.depth=0"], "model.depth=0 is not allowed: it must be a whole number from 1 to 5"),
+        (["-m", "model.depth=1,9"], "model.depth=9"),
+        (["prior.variance=-1"], "prior.variance=-1"),
+        (["prior.variance=[0.1,nan]"], "finite number above 0"),
+        (["delta=1"], "delta=1 is not allowed"),
+        (["lam=0"], "sqrt_m"),
+        (["seed=[]"], "seed=[]"),
+        (["train.epoch=3"], "Did you mean train.epochs?"),
+        (["+prior.varience=3"], "Did you mean prior.variance?"),
+        (["+model.dept=3"], "Did you mean model.depth?"),
+        (["+dataset.sise=3"], "dataset.sise is not a setting"),
+        (["+sed=3"], "Did you mean seed?"),
+        (["train=none", "train.epoch=3"], "train.epoch is not a setting"),
+        (["model=resnet"], "resnet18"),
+        (["experiment=table1"], "table_1"),
+        (["seed=0,1"], "add -m"),
+        (["model=custom"], "model._target_"),
+        (["model=custom", "model._target_=nowhere.Net"], "cannot be imported"),
+        (["device=cuda:64"], "device=cuda:64 is not allowed"),
+        (["hydra/launcher=slurm"], "submitit_slurm"),
+        (["depth"], "key=value"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_any_work(arguments, words, gradbound_cli, out):
+    assert words in gradbound_cli(*arguments, base=NO_MODEL, status=2)
+    assert not out.exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
+def test_cuda_without_a_gpu_is_refused_and_the_default_profile_is_named(gradbound_cli):
+    assert "0 GPUs found. Use cpu or auto" in gradbound_cli("device=cuda", status=2)
+    assert "profile=cpu" in gradbound_cli("--cfg", "job", base=[])
+
+
+def test_a_custom_model_is_fingerprinted(out, tmp_path):
+    def command():
+        own = ["model=custom", "model._target_=own_net.Net", "model.hidden=4", "train=none"]
+        code = "import sys; from gradbound.cli.run import main; sys.exit(main())"
+        arguments = [sys.executable, "-B", "-P", "-c", code, *NO_MODEL, *own, f"output_dir={out}"]
+        return subprocess.check_output(arguments, text=True)
+
+    (tmp_path / "own_net.py").write_text(OWN_MODEL)
+    assert "83 parameters" in command()
+    assert "0 runs to do" in command()
+    (tmp_path / "own_net.py").write_text(OWN_MODEL.replace("relu", "tanh"))
+    assert "1 runs to do" in command()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_own_yaml_with_a_bom_crlf_and_exponents(encoding, gradbound_cli, out, tmp_path):
+    files = {
+        "model/mine.yaml": "_target_: own_yaml_net.Net\nname: mine\nhidden: 4\n",
+        "experiment/mine.yml": "# @package _global_\ndefaults:\n  - override /model: mine\n"
+        "prior:\n  variance: 3e-2\n",
+    }
+    for name, text in files.items():
+        (tmp_path / "my conf" / name).parent.mkdir(parents=True)
+        (tmp_path / "my conf" / name).write_text(text, encoding, newline="\r\n")
+    (tmp_path / "own_yaml_net.py").write_text(OWN_MODEL)
+    gradbound_cli("--config-dir", "my conf", "experiment=mine", base=NO_MODEL)
+    assert gradbound.load_results(out).iloc[0][["model", "prior_variance"]].tolist() == [
+        "mine",
+        0.03,
+    ]
+    (tmp_path / "my conf/model/mine.yaml").write_text("hidden: [4\n")
+    printed = gradbound_cli("-cd", "my conf", "model=mine", base=NO_MODEL, status=2)
+    assert "my conf/model/mine.yaml" in printed
+
+
+def test_certificates_from_the_shell(gradbound_cli, out, tmp_path):
+    model = models.mlp((16,), 3, width=6)
+    safetensors.torch.save_model(model, "w.safetensors")
+    torch.save(model.state_dict(), "w.pt")
+    torch.save(model, "whole.pt")
+    certify = ["experiment=certify", "posterior.prior=independent", "posterior.epochs=1"]
+    printed = gradbound_cli(*certify, "-m", "seed=0,1", "model.weights=w.pt,w.safetensors")
+    assert "retrained stochastic net" in printed
+    results = gradbound.load_results(out).query("bound == 'pac_bayes_kl'")
+    assert (
+        len(results) == 4 and results.value.nunique() == 2 and set(results.kind) == {"certificate"}
+    )
+    certificate = gradbound.Certificate.load(stored(out, "certificate")[0], model)
+    assert certificate.risk_bound in set(results.value)
+    assert torch.equal(certificate.prior.mean["1.weight"], model[1].weight)
+    assert "other pickles are not loaded" in gradbound_cli(
+        *certify, "model.weights=whole.pt", status=1
+    )
+
+
+def test_dziugaite_and_roy_certifies_above_the_held_out_error(gradbound_cli, out):
+    easy = ["dataset.spread=0.4", "dataset.train_size=2000", "train.epochs=10", "prior=none"]
+    gradbound_cli(*easy, "posterior=dziugaite_roy", "posterior.draws=20000", "posterior.epochs=30")
+    row = gradbound.load_results(out).iloc[0]
+    assert (row.kind, row.loss, row.confidence) == ("certificate", "0-1", 0.98)
+    assert row.held_out < row.value < 0.4 and row.empirical < row.empirical_upper
+    j = 100 * math.log(0.1 / row.prior_variance)
+    assert j >= 1 and j == pytest.approx(round(j))
+
+
+def test_a_net_with_batchnorm_gets_no_whole_bound(gradbound_cli, out):
+    printed = gradbound_cli(
+        "model=resnet18", "model.width=2", "train.epochs=1", "dataset.train_size=20"
+    )
+    assert "the prior fixes the normalisation layers" in printed
+    assert gradbound.load_results(out).value.isna().all()
+
+
+@pytest.mark.parametrize("command", [run.main, run.reproduce, report.main, status.main])
+def test_help_gives_examples(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        command(["--help"])
+    assert stop.value.code == 0 and "examples:" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_launchers_give_the_results_of_one_process(launcher, gradbound_cli, out, tmp_path):
+    (tmp_path / f"net_{launcher}.py").write_text(OWN_MODEL)
+    sweep = ["-m", "model=custom", f"model._target_=net_{launcher}.Net", "seed=0,1"]
+    gradbound_cli(*sweep, base=NO_MODEL)
+    away = ["output_dir=away", f"hydra/launcher={launcher}", "hydra.job.chdir=true"]
+    away += ["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
+    assert run.main([*NO_MODEL, *sweep, *away]) == 0
+    assert gradbound.load_results("away").equals(gradbound.load_results(out))

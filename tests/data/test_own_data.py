@@ -1,0 +1,192 @@
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from helpers import SMALL
+from PIL import Image
+
+import gradbound
+from gradbound.data.folder import folder
+from gradbound.data.labelled import Reading
+from gradbound.data.npz import npz
+from gradbound.errors import DataError
+
+X = np.random.default_rng(0).integers(256, size=(30, 3, 6, 6), dtype=np.uint8)
+Y = np.repeat([0, 1, 2], 10)
+LAST = X.transpose(0, 2, 3, 1)
+
+
+def saved(path, **arrays):
+    np.savez(path / "data.npz", **arrays)
+    return path / "data.npz"
+
+
+def numbers(source):
+    return [(s.floats().tolist(), s.y.tolist()) for s in map(source.split, ("train", "test"))]
+
+
+def write_images(root, images=LAST, labels=Y):
+    for index, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+        (root / f"class {label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / f"class {label}" / f"{index:02}.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"X": LAST, "Y": Y[:, None], "notes": np.array([{}])},
+        {"x_Train": X / 255, "Y_train": np.eye(3)[Y]},
+        {"x": X.astype(np.int64), "y": Y + 1.0},
+        {"x": np.asfortranarray(X.astype(">f4")), "y": np.array(["ant", "bee", "émeu"])[Y]},
+        {"x": X, "y": np.array([b"2", b"9", b"10"])[Y]},
+        {"x": X, "y": np.array([-1, 5, 70])[Y]},
+    ],
+)
+def test_equivalent_files_give_the_same_numbers(arrays, tmp_path):
+    expected = numbers(npz(saved(tmp_path, x=X, y=Y), Reading()))
+    assert numbers(npz(saved(tmp_path, **arrays), Reading())) == expected
+
+
+def test_absent_channels_flat_features_and_keras_keys(tmp_path):
+    for x, shape in [
+        (X[:, 0], (1, 6, 6)),
+        (LAST[..., :1], (1, 6, 6)),
+        (X[:, 0].reshape(30, 36), (36,)),
+    ]:
+        path = saved(tmp_path, x_train=x[::2], y_train=Y[::2], x_test=x[1::2], y_test=Y[1::2])
+        test = npz(path, Reading()).split("test")
+        assert test.x.shape[1:] == shape
+        assert test.floats().ravel() == pytest.approx(X[1::2, 0].ravel() / 255)
+
+
+def test_a_made_test_split_is_seeded_disjoint_and_reported(tmp_path):
+    path = saved(tmp_path, x=np.arange(30) + 0.5, y=Y)
+    source = npz(path, Reading())
+    train, test = source.split("train"), source.split("test")
+    assert sorted([*train.x[:, 0], *test.x[:, 0]]) == list(np.arange(30) + 0.5)
+    assert "6 of 30 examples held out by class, with split_seed=0" in source.note
+    assert numbers(npz(path, Reading(split_seed=1))) != numbers(source)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": X, "labels": Y}, "holds images, labels"),
+        ({"x": X, "X": X, "y": Y}, "once each"),
+        ({"x": X, "y": Y, "x_test": X}, "It needs either"),
+        ({"x": X, "y": Y[1:]}, "30 inputs but 29 labels"),
+        ({"x": np.where(Y[:, None] == 1, np.nan, 0.5), "y": Y}, "NaN.*example 10"),
+        ({"x": X, "y": Y + 0.5}, "fractions"),
+        ({"x": X, "y": np.where(Y, Y, np.nan)}, "NaN"),
+        ({"x": X, "y": np.eye(4)[Y]}, "Class 3 is empty"),
+        ({"x": X, "y": np.full((30, 2), 0.5)}, "not one-hot"),
+        ({"x": X, "y": np.append(Y[1:], 7)}, "Class 7 has only one example"),
+        ({"x": X, "y": 0 * Y}, "two classes"),
+        (
+            {"x_train": X, "y_train": Y, "x_test": X[:20], "y_test": Y[:20]},
+            "2 is empty in the test",
+        ),
+        ({"x_train": X, "y_train": Y, "x_test": X / 255, "y_test": Y}, "Save both alike"),
+        ({"x": X[:, :, :3, :3], "y": Y}, "dataset.channels=first"),
+        ({"x": X % 2, "y": Y}, "dataset.pixels=true"),
+        ({"x": X, "y": Y.astype(object)}, "pickles are not loaded"),
+    ],
+)
+def test_ambiguous_and_bad_files_are_refused_with_the_cause(arrays, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        npz(saved(tmp_path, **arrays), Reading())
+
+
+def test_a_header_that_claims_too_much_is_refused_unread(tmp_path):
+    header = io.BytesIO()
+    claim = {"descr": "<f8", "fortran_order": False, "shape": (10**9, 10**6)}
+    np.lib.format.write_array_header_1_0(header, claim)
+    with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
+        archive.writestr("x.npy", header.getvalue())
+        archive.writestr("y.npy", header.getvalue())
+    with pytest.raises(DataError, match=r"over the limit.*max_bytes"):
+        npz(tmp_path / "huge.npz", Reading())
+    with pytest.raises(DataError, match="over the limit"):
+        folder(write_images(tmp_path / "images"), Reading(max_bytes=1000))
+    (tmp_path / "cut.npz").write_bytes(saved(tmp_path, x=X, y=Y).read_bytes()[:-200])
+    with pytest.raises(DataError, match=r"Cannot read .*cut\.npz"):
+        npz(tmp_path / "cut.npz", Reading())
+
+
+def test_an_untidy_folder_gives_the_numbers_of_its_npz(tmp_path):
+    images = LAST.copy()
+    images[0] = images[0, :, :, :1]
+    root = write_images(tmp_path / "images", images)
+    first = root / "class 0"
+    Image.fromarray(images[0, :, :, 0]).save(first / "00.png")
+    Image.fromarray(images[1]).convert("RGBA").save(first / "01.png")
+    (first / "02.png").rename(first / "02.PNG")
+    for stray in (root / ".DS_Store", first / ".DS_Store", first / "._03.png", first / "Thumbs.db"):
+        stray.write_bytes(b"stray")
+    (root / "__MACOSX").mkdir()
+    assert numbers(folder(root, Reading())) == numbers(
+        npz(saved(tmp_path, x=images, y=Y), Reading())
+    )
+
+
+def test_train_and_test_folders_of_grey_images(tmp_path):
+    write_images(tmp_path / "Train", X[::2, 0], Y[::2])
+    write_images(tmp_path / "test", X[1::2, 0], Y[1::2])
+    assert (folder(tmp_path, Reading()).split("test").x == X[1::2, :1]).all()
+
+
+def test_folder_problems_name_the_file(tmp_path):
+    root = write_images(tmp_path)
+    Image.new("RGB", (9, 7)).save(root / "class 1/odd.png")
+    with pytest.raises(DataError, match=r"odd\.png is 9×7.*dataset\.size"):
+        folder(root, Reading())
+    assert folder(root, Reading(), size=4).split("test").x.shape[1:] == (3, 4, 4)
+    (root / "class 1/odd.png").write_bytes(b"not a picture")
+    with pytest.raises(DataError, match=r"Cannot read the image .*odd\.png"):
+        folder(root, Reading())
+    (root / "nothing").mkdir()
+    with pytest.raises(DataError, match="Class 'nothing' is empty"):
+        folder(root, Reading())
+
+
+DATASET = """
+import numpy as np, torch
+class Pairs(torch.utils.data.Dataset):
+    def __init__(self, file, start=0, step=1):
+        data = np.load(file)
+        self.x, self.y = data["x"][start::step], data["y"][start::step]
+    def __len__(self):
+        return len(self.y)
+    def __getitem__(self, i):
+        return torch.tensor(self.x[i]) / 255, int(self.y[i])
+"""
+
+
+def test_npz_folder_and_dataset_agree_from_the_shell(gradbound_cli, out, tmp_path):
+    saved(tmp_path, x=X, y=Y)
+    write_images(tmp_path / "imágenes (1)")
+    (tmp_path / "own_pairs.py").write_text(DATASET)
+    custom = ["dataset=custom", "dataset._target_=own_pairs.Pairs", "dataset.file=data.npz"]
+    base = [*SMALL, "model.width=4"]
+    for source in (
+        ["dataset=npz", "dataset.path=data.npz"],
+        ["dataset=folder", "dataset.path=imágenes (1)"],
+        custom,
+    ):
+        assert "held out by class" in gradbound_cli(*source, base=base)
+    values = gradbound.load_results(out).pivot(index="bound", columns="dataset", values="value")
+    assert values.notna().all(axis=None) and (values.nunique(axis=1) == 1).all()
+    printed = gradbound_cli(*custom, "dataset.step=2", "dataset.test={start:1}", base=base)
+    assert "held out" not in printed
+    assert 15 in set(gradbound.load_results(out).m)
+
+
+def test_a_certificate_never_gets_a_stratified_split(gradbound_cli, tmp_path):
+    path = saved(tmp_path, x=X, y=Y)
+    base = ["experiment=certify", "dataset=npz", f"dataset.path={path}", "model.width=4"]
+    assert "held out at random" in gradbound_cli(
+        "posterior.epochs=1", "posterior.draws=9", base=base
+    )
+    assert "not i.i.d." in gradbound_cli("dataset.stratify=true", base=base, status=2)

@@ -1,0 +1,160 @@
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SMALL, TINY, stored
+
+import gradbound
+from gradbound.cli import report, status
+from gradbound.errors import ModelError, StoreError
+from gradbound.files import Artifact
+from gradbound.pipeline import training
+from gradbound.pipeline.store import STAGE_VERSIONS, Stage, Store
+
+
+def state(out, capsys):
+    assert status.main([f"output_dir={out}"]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_sweep_killed_at_20_random_moments_ends_with_the_same_results(tmp_path):
+    sweep = [*TINY, "-m", "seed=0,1", "model.depth=2,3", "prior.variance=1e-3,1e-2"]
+    script = Path(__file__).with_name("kill_sweep.py")
+    longer = ["train.epochs=80", "prior.draws=40"]
+    subprocess.run([sys.executable, script, *sweep, *longer], check=True, stdout=subprocess.DEVNULL)
+    tables = []
+    for folder in [tmp_path / "unbroken", *tmp_path.glob("killed-*")]:
+        assert report.main([f"output_dir={folder}"]) == 0
+        tables.append((folder / "report/results.csv").read_text())
+    assert len(tables) > 1 and len(set(tables)) == 1
+
+
+def test_training_goes_on_from_its_last_epoch(gradbound_cli, out, monkeypatch, capsys):
+    save, epochs = training.save_artifact, []
+
+    def save_and_stop(path, snapshot):
+        save(path, snapshot)
+        epochs.append(len(snapshot.info["history"]))
+        if len(epochs) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(training, "save_artifact", save_and_stop)
+    assert "goes on from here" in gradbound_cli("train.epochs=4", status=130)
+    assert "0 done, 0 diverged, 0 failed, 1 missing" in state(out, capsys)
+    gradbound_cli("train.epochs=4")
+    assert epochs == [1, 2, 3, 4]
+    assert not stored(out, "checkpoints")
+
+
+def test_jobs_that_need_one_stage_compute_it_once(out):
+    calls = []
+
+    def compute():
+        calls.append(time.sleep(0.1))
+        return Artifact({"a": np.arange(3)})
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: Store(out).get(Stage("train", {}), compute), range(4)))
+    assert len(calls) == 1 and all(a.arrays["a"].tolist() == [0, 1, 2] for a in found)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"1" * 9, lambda b: b""]
+)
+def test_damaged_files_are_named_and_recomputed(damage, gradbound_cli, out):
+    gradbound_cli()
+    before = gradbound.load_results(out)
+    paths = [*out.glob("store/*/*.safetensors"), *out.glob("runs/*")]
+    for path in paths:
+        path.write_bytes(damage(path.read_bytes()))
+    printed = gradbound_cli()
+    assert len(paths) == 4 and all(f"{path} is damaged" in printed for path in paths)
+    assert gradbound.load_results(out).equals(before)
+
+
+def test_a_damaged_stage_is_recomputed_even_if_its_run_is_whole(gradbound_cli, out):
+    gradbound_cli()
+    path = stored(out, "train")[0]
+    path.write_bytes(path.read_bytes()[:-4])
+    assert f"{path} is damaged" in gradbound_cli()
+    assert "0 runs to do" in gradbound_cli()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_leaves_earlier_results_whole(
+    code, gradbound_cli, out, monkeypatch
+):
+    def fail(descriptor):
+        raise OSError(code, os.strerror(code))
+
+    gradbound_cli()
+    before = gradbound.load_results(out)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        printed = gradbound_cli("seed=1", status=1)
+    assert "Cannot write" in printed and os.strerror(code) in printed
+    assert gradbound.load_results(out).equals(before) and not list(out.rglob("*.partial"))
+
+
+def test_failed_jobs_are_listed_and_only_they_run_again(gradbound_cli, out, monkeypatch, capsys):
+    train = training.train
+
+    def fail_on_seed_1(model, examples, loss, settings, seed, **options):
+        if seed == 1:
+            raise ModelError("no luck")
+        return train(model, examples, loss, settings, seed, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "train", fail_on_seed_1)
+        assert "seed=1\n    error: no luck" in gradbound_cli("-m", "seed=0,1,2", status=1)
+    assert "2 done, 0 diverged, 1 failed, 0 missing" in state(out, capsys)
+    assert "1 runs to do" in gradbound_cli("-m", "seed=0,1,2")
+    assert "3 done, 0 diverged, 0 failed, 0 missing" in state(out, capsys)
+
+
+def test_diverged_training_is_recorded_as_such(gradbound_cli, out, capsys):
+    assert "training diverged" in gradbound_cli("train.learning_rate=1e30")
+    results = gradbound.load_results(out)
+    assert set(results.status) == {"diverged"} and results.value.isna().all()
+    assert "1 diverged" in state(out, capsys)
+
+
+def test_other_data_under_the_same_path_is_another_run(gradbound_cli):
+    base = [*SMALL, "dataset=npz", "dataset.path=d.npz", "train=none", "model.width=3"]
+    for seed, plan in ((0, "1 runs to do"), (0, "0 runs to do"), (1, "1 runs to do")):
+        np.savez("d.npz", x=np.random.default_rng(seed).random((20, 3)), y=np.arange(20) % 2)
+        assert plan in gradbound_cli(base=base)
+
+
+def test_a_new_stage_version_recomputes_that_stage_only(gradbound_cli, out, monkeypatch):
+    gradbound_cli()
+    monkeypatch.setitem(STAGE_VERSIONS, "prior", 99)
+    assert "1 runs to do in 1 jobs, with 0 models to train" in gradbound_cli()
+    assert [len(stored(out, stage)) for stage in ("train", "prior", "isotropic")] == [1, 2, 1]
+
+
+def test_folders_from_two_machines_merge_by_copying(gradbound_cli, out, tmp_path):
+    gradbound_cli("seed=0")
+    out.rename(tmp_path / "other")
+    gradbound_cli("seed=1")
+    shutil.copytree(tmp_path / "other", out, dirs_exist_ok=True)
+    assert "0 runs to do" in gradbound_cli("seed=[0,1]")
+    assert gradbound.load_results(out).setting_id.nunique() == 1
+
+
+def test_a_newer_format_is_refused_and_left_alone(gradbound_cli, out):
+    gradbound_cli()
+    path = next(out.glob("runs/*"))
+    path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(StoreError, match="Upgrade gradbound"):
+        gradbound.load_results(out)
+    assert "Upgrade gradbound" in gradbound_cli(status=1) and path.read_text() == newer

@@ -1,0 +1,67 @@
+"""tests/fixtures/format_1 was written by the commands below, and is never written again."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, stored
+
+import gradbound
+from gradbound import models
+from gradbound.data.builtin import mnist_sample
+from gradbound.files import load_artifact
+from gradbound.pipeline.records import Records
+from gradbound.pipeline.store import STAGE_VERSIONS
+
+FIXTURE = ROOT / "tests/fixtures/format_1"
+BASE = ("profile=paper", "device=cpu", "dataset=mnist_sample", "model.depth=2", "model.width=3")
+SHORT = ("prior=none", "train.epochs=1", "posterior.epochs=1", "posterior.draws=2")
+COMMANDS = (
+    ("train.epochs=1", "prior.draws=2", "prior.examples=50", "posterior.draws=2"),
+    ("posterior=dziugaite_roy", *SHORT),
+    ("posterior=gradient", "posterior.centre=initialisation", *SHORT),
+    ("experiment=certify", "posterior.prior=learnt", "posterior.prior_epochs=1", *SHORT),
+)
+# If one of these changes, the stage measures something else: raise its number in STAGE_VERSIONS,
+# and put the new value here under the new number.
+KNOWN_VALUES = {
+    ("train", 1): ("theorem_3_6", "test_loss", 0.0),
+    ("prior", 1): ("theorem_3_6", "mean_s", 0.0),
+    ("isotropic", 1): ("theorem_3_6", "empirical", 0.0),
+    ("dziugaite_roy", 1): ("dziugaite_roy", "kl", 0.0),
+    ("gradient", 1): ("posterior_gradient", "value", 0.0),
+    ("certificate", 1): ("pac_bayes_kl", "kl", 0.0),
+}
+
+
+def test_each_stage_version_gives_its_known_value(gradbound_cli, out):
+    for command in COMMANDS:
+        gradbound_cli(*command, base=BASE)
+    results = gradbound.load_results(out).set_index("bound")
+    for stage, version in STAGE_VERSIONS.items():
+        bound, column, value = KNOWN_VALUES[stage, version]
+        assert results.loc[bound, column] == pytest.approx(value, rel=2e-3), stage
+
+
+def test_format_1_opens_whole():
+    expected = pd.read_csv(FIXTURE / "results.csv")
+    found = gradbound.load_results(FIXTURE)
+    for column in expected.dropna(axis=1, how="all"):
+        pd.testing.assert_series_equal(found[column], expected[column], check_dtype=False)
+    assert len(list(Records(FIXTURE).done.items())) == len(COMMANDS)
+    for stage in STAGE_VERSIONS:
+        assert load_artifact(stored(FIXTURE, stage)[0]).info["origin"]["stage"] == stage
+    (checkpoint,) = map(load_artifact, stored(FIXTURE, "checkpoints"))
+    assert np.isfinite(checkpoint.arrays["momentum/1.weight"]).all()
+    model, train = models.mlp((1, 28, 28), 10, depth=2, width=3), mnist_sample().split("train")
+    certificate = gradbound.Certificate.load(stored(FIXTURE, "certificate")[0], model)
+    assert certificate.verify((train.floats(), train.y), seed=0).draws == certificate.draws
+
+
+def test_format_1_is_reused_and_resumed(gradbound_cli, out):
+    shutil.copytree(FIXTURE, out)
+    for command in COMMANDS:
+        assert "0 runs to do" in gradbound_cli(*command, base=BASE)
+    gradbound_cli("prior=none", "train.epochs=2", base=BASE)
+    assert not stored(out, "checkpoints")

@@ -1,0 +1,43 @@
+import copy
+
+import pytest
+import torch
+from helpers import blobs, small_mlp
+
+import gradbound
+from gradbound import models
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+IMAGES = torch.rand(64, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(64) % 4
+
+
+@pytest.mark.parametrize("build", [models.mlp, models.cnn, models.resnet18])
+def test_probes_match_float64_on_the_cpu_with_tf32_switched_on(build, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    model = build((3, 32, 32), 4, width=16)
+    for function, options in ((gradbound.probe, {}), (gradbound.probe_prior, {"draws": 2})):
+        expected = function(copy.deepcopy(model).double(), IMAGES, **options)
+        found = function(copy.deepcopy(model).cuda(), IMAGES, **options)
+        assert found.mean_loss == pytest.approx(expected.mean_loss, rel=1e-4)
+        assert found.mean_grad_sq == pytest.approx(expected.mean_grad_sq, rel=1e-3)
+
+
+@pytest.mark.parametrize("posterior", ["isotropic", "dziugaite_roy", "gradient", "certificate"])
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_the_pipeline_runs_on_the_gpu(posterior, model, gradbound_cli, out):
+    gradbound_cli("device=cuda", f"model={model}", f"posterior={posterior}", "posterior.draws=50")
+    assert gradbound.load_results(out).value.notna().any()
+
+
+def test_training_agrees_with_the_cpu(gradbound_cli, out):
+    gradbound_cli("prior=none", "device=cuda")
+    on_gpu = gradbound.load_results(out).train_loss[0]
+    out.rename(out.with_name("gpu"))
+    gradbound_cli("prior=none", "device=cpu")
+    assert on_gpu == pytest.approx(gradbound.load_results(out).train_loss[0], rel=1e-3)
+
+
+def test_a_certificate_made_on_the_gpu_verifies_on_the_cpu(tmp_path):
+    gradbound.certify(small_mlp().cuda(), blobs(), epochs=5, draws=2000).save(tmp_path / "c")
+    certificate = gradbound.Certificate.load(tmp_path / "c", small_mlp())
+    assert certificate.verify(blobs(), seed=0).empirical_lower <= certificate.empirical_upper
