@@ -1,4 +1,4 @@
-"""The usual script: a DataLoader with ToTensor, batch 128, float32, autograd, one draw at a time."""
+"""The usual script: DataLoader and ToTensor, batch 128, float32, autograd, a draw at a time."""
 
 import math
 from collections.abc import Iterable, Iterator

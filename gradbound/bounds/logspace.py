@@ -25,7 +25,7 @@ def log_mean_exp(values: np.ndarray) -> float:
 
 
 def log_log_mean_exp(log_values: np.ndarray) -> float:
-    """ln ln mean e^v, from ln v. Beyond float64, ln N is far below the rounding of the largest v."""
+    """ln ln mean e^v, from ln v. Beyond float64, ln N is lost in the rounding of the largest v."""
     largest = float(log_values.max())
     if largest > LOG_MAX - 1:
         return largest

@@ -70,8 +70,8 @@ class Certificate:
             f"({self.kind}; inequality: {self.settings.inequality})",
             "It covers the retrained stochastic net in .posterior, which draws fresh weights for",
             "each prediction, on i.i.d. data. It does not cover the weights that were passed in.",
-            f"  empirical risk  {self.empirical_risk:.4g}, at most {rounded_up(self.empirical_upper)}"
-            f" (N = {self.draws:,} independent draws)",
+            f"  empirical risk  {self.empirical_risk:.4g}, "
+            f"at most {rounded_up(self.empirical_upper)} (N = {self.draws:,} independent draws)",
             f"  KL              {self.kl:,.1f} nats on n = {self.n:,} examples",
             f"  prior           {PRIOR_DESCRIPTIONS[self.settings.prior]}",
         ]

@@ -1,4 +1,4 @@
-"""Dziugaite and Roy 2017: the posterior and the prior's variance, optimised from the SGD solution."""
+"""Dziugaite and Roy 2017: the posterior and the prior's variance, fitted from the SGD solution."""
 
 import math
 
@@ -27,7 +27,7 @@ def measure_dziugaite_roy(
     settings: DziugaiteRoySettings,
     seed: int,
 ) -> dict[str, float]:
-    """`initial` is the net before it saw any data, and is all that the stochastic net is built on."""
+    """`initial` is the net before it saw any data. The stochastic net is built on it alone."""
     if any(True for _ in initial.buffers()):
         raise ModelError(
             "posterior=dziugaite_roy starts from the SGD solution, whose buffers (BatchNorm's "

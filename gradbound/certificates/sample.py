@@ -26,7 +26,7 @@ def independent_examples(data: Any, model: nn.Module) -> Examples:
 
 
 def split_indices(count: int, prior_share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The prior's examples and the bound's. Blind to the labels: a stratified share is not i.i.d."""
+    """The prior's examples and the bound's. Blind to labels: a stratified share is not i.i.d."""
     size = round(prior_share * count)
     if not 2 <= size <= count - 2:
         raise DataError(f"prior_share={prior_share} of {count} examples leaves one side under two.")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Verification:
-    """What fresh draws gave. Taking the better of two runs would be a choice that nobody paid for."""
+    """What fresh draws gave. Taking the better of two runs would be an unpaid choice."""
 
     empirical_risk: float
     empirical_lower: float

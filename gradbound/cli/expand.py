@@ -143,7 +143,7 @@ class Expander:
             resolved: Any = OmegaConf.to_container(
                 OmegaConf.create(config), resolve=True, throw_on_missing=True
             )
-        # Outside an experiment, what the user types is the protocol. Fewer seeds are reported apart.
+        # Outside an experiment, what the user types is the protocol. Seeds are reported apart.
         changed = {*profile, *typed} if has_protocol else set(profile) - set(typed)
         changed -= {*NOT_A_REDUCTION, *({"seed"} & set(typed))}
         used = {key: chosen[key] if key in GROUPS else _lookup(resolved, key) for key in changed}

@@ -52,6 +52,11 @@ def claimed_device(device: str, sweep_id: str) -> Iterator[str]:
         return
 
 
+def _describe(tasks: list[Task]) -> str:
+    run = tasks[0].run
+    return f"{len(tasks)} runs of {run.model.name} on {run.dataset.name}, seed {run.seed}"
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -76,6 +81,7 @@ class Worker:
             contextlib.chdir(self.folder),
             claimed_device(tasks[0].run.device, self.sweep_id) as device,
         ):
+            print(f"[job {config.job + 1}/{len(self.jobs)}] {_describe(tasks)}", flush=True)
             return run_job(tasks, Cache(), device, show=False)
 
 
@@ -118,17 +124,10 @@ class Launcher:
         failures, start = [], time.monotonic()
         for number, tasks in enumerate(jobs, 1):
             if len(jobs) > 1:
-                minutes, run = (time.monotonic() - start) / 60, tasks[0].run
-                left = (
-                    f", about {minutes / (number - 1) * (len(jobs) - number + 1):.0f} left"
-                    if number > 3
-                    else ""
-                )
-                print(
-                    f"[job {number}/{len(jobs)}, {minutes:.0f} min{left}] {len(tasks)} runs of "
-                    f"{run.model.name} on {run.dataset.name}, seed {run.seed}",
-                    flush=True,
-                )
+                minutes, left = (time.monotonic() - start) / 60, len(jobs) - number + 1
+                guess = f", about {minutes / (number - 1) * left:.0f} left" if number > 3 else ""
+                position = f"job {number}/{len(jobs)}, {minutes:.0f} min{guess}"
+                print(f"[{position}] {_describe(tasks)}", flush=True)
             failures += run_job(tasks, cache, tasks[0].run.device, show)
         return failures
 
@@ -141,6 +140,7 @@ class Launcher:
             [
                 f"hydra.sweep.dir='{logs}'",
                 "hydra/job_logging=stdout",
+                "hydra.hydra_logging.root.level=WARNING",
                 *(f"hydra.launcher.{key}={value}" for key, value in defaults.items()),
             ]
         )

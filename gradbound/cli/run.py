@@ -11,7 +11,8 @@ common keys:
   dataset=     mnist cifar10 cifar100 fashion_mnist mnist_sample gaussian_mixture npz folder custom
   model=       mlp cnn convnet resnet18[_noskip][_nobn] preact_resnet18 googlenet vgg11|13|16|19
                densenet121 mobilenet efficientnet_b0 custom
-  experiment=  table_1 figure_1 figure_2 table_c1 table_c2 label_balance draws posterior_bound certify
+  experiment=  table_1 figure_1 figure_2 table_c1 table_c2 label_balance draws posterior_bound
+               certify
   profile=     paper cpu demo            reading=  stated matched
   output_dir, data_dir, device, seed, lam, delta, loss, model.depth, train.epochs,
   prior.variance, prior.draws, prior.examples, hydra/launcher=joblib|submitit_slurm

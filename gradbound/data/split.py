@@ -14,7 +14,7 @@ DEFAULT_MAX_BYTES = 8 * 2**30
 
 @dataclass(frozen=True)
 class Split:
-    """`x`: uint8 pixels or float32, as (n, features) or (n, channels, height, width). `y`: 0…k−1."""
+    """`x`: uint8 pixels or float32, (n, features) or (n, channels, height, width). `y`: 0…k−1."""
 
     x: np.ndarray
     y: np.ndarray

@@ -44,7 +44,12 @@ def private_copy(model: nn.Module) -> nn.Module:
     }
     duplicate = copy.deepcopy(model, computed).eval()
     for module in duplicate.modules():
-        for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        holders: list[dict[Any, Any]] = [
+            vars(module),
+            module._forward_hooks,
+            module._forward_pre_hooks,
+        ]
+        for holder in holders:
             holder.update({key: _rebound(value, computed) for key, value in holder.items()})
     duplicate.zero_grad()
     return duplicate if dtype_of(duplicate) == torch.float64 else duplicate.float()

@@ -32,7 +32,7 @@ def _block_losses(
     draws: int,
     generator: torch.Generator,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Mean, standard error and maximum for each σ_q, with a fresh draw for each block of examples."""
+    """Mean, standard error and maximum for each σ_q, with a fresh draw for each block."""
     noisy = private_copy(model).requires_grad_(False)
     blocks = torch.randperm(len(examples), generator=generator).tensor_split(
         min(draws, len(examples))

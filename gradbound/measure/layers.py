@@ -46,4 +46,6 @@ def linear_weight_count(model: nn.Module) -> int | None:
     """kd, if the model is one dense layer."""
     layers = list(model) if type(model) is nn.Sequential else [model]
     layers = [layer for layer in layers if type(layer) not in (nn.Flatten, nn.Identity)]
-    return layers[0].weight.numel() if [type(layer) for layer in layers] == [nn.Linear] else None
+    if len(layers) == 1 and type(layers[0]) is nn.Linear:
+        return layers[0].weight.numel()
+    return None

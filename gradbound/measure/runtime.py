@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,9 +43,9 @@ def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """No autocast and no TF32: label differences of 1e-2 and gradients of 1e-8 matter."""
-    backends = torch.backends
-    operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore
-    operations += [backends.mkldnn.matmul, backends.mkldnn.conv]  # type: ignore
+    backends: Any = torch.backends
+    operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    operations += [backends.mkldnn.matmul, backends.mkldnn.conv]
     previous = [operation.fp32_precision for operation in operations]
     try:
         for operation in operations:

@@ -70,7 +70,8 @@ def _prior_results(bench: Workbench, store: Store, candidates: list[Candidate]) 
     summary = summarise(probed_blocks(bench, store), lams, bench.m)
     linear = bench.model_fact("kd", lambda: linear_weight_count(bench.new_model()))
     settings = [
-        Setting(summary, lam, bench.m, run.variance, run.variance and linear) for lam in lams
+        Setting(summary, lam, bench.m, run.variance, linear if run.variance else None)
+        for lam in lams
     ]
     rows = [
         row

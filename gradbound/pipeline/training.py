@@ -33,7 +33,7 @@ def trained(bench: Workbench, store: Store) -> Artifact:
             resume_from=load_if_whole(checkpoint),
             save_checkpoint=lambda snapshot: save_artifact(checkpoint, snapshot),
         )
-        scores = {}
+        scores: dict[str, float] = {}
         for split in ("train", "test"):
             score = evaluate(model, bench.examples(split), loss)
             scores |= {f"{split}_loss": score.loss, f"{split}_accuracy": score.accuracy}

@@ -22,7 +22,9 @@ def _cell_claim(
 ) -> Claim:
     def finding(reading: str) -> Finding | None:
         found = lookup(study, reading, quantity, **at)
-        return found and Finding(str(found.spread), agrees(found.spread.mean, paper), [found.cell])
+        if found is None:
+            return None
+        return Finding(str(found.spread), agrees(found.spread.mean, paper), [found.cell])
 
     findings = {reading: finding(reading) for reading in study.readings}
     note = OWN_POSTERIOR if quantity == "dziugaite_roy" else UNEXPLAINED

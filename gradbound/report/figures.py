@@ -10,7 +10,13 @@ from gradbound.report.quantities import OURS
 from gradbound.report.spread import Spread
 from gradbound.report.study import Cell, Study, caveats, distinct, profile_tag
 
-NAMES = {"mnist": "MNIST", "cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
+NAMES = {
+    "mnist": "MNIST",
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "mlp": "MLP",
+    "cnn": "CNN",
+}
 VARIANCE, LAMBDA, COMPLEXITY = r"prior variance $\sigma_p^2$", r"$\lambda$", r"$C(\lambda, p)$"
 CHAIN = {
     "direct": "Φ",
@@ -24,6 +30,11 @@ CHAIN_VARIANCE, CHAIN_DEPTH = 1e-4, 3
 
 def _name(dataset: str) -> str:
     return NAMES.get(dataset, dataset)
+
+
+def _model(cell: Cell) -> str:
+    name = cell.at["model"]
+    return cell.label.replace(name, NAMES.get(name, name), 1)
 
 
 def _where(cells: Sequence[Cell], **at: Any) -> list[Cell]:
@@ -46,8 +57,7 @@ def _by_model(cells: Sequence[Cell], points: Callable[[list[Cell]], list[Point]]
     lines = []
     for number, at in enumerate(distinct(cells, "model", "depth", "reading")):
         members = _where(cells, **at)
-        label = members[0].label.replace("mlp", "MLP").replace("cnn", "CNN")
-        lines.append(Line(label, points(members), number))
+        lines.append(Line(_model(members[0]), points(members), number))
     return lines
 
 
@@ -72,7 +82,7 @@ def figure_1(study: Study) -> Iterator[Plate]:
     if panels:
         caption = (
             "Average loss and average squared input-gradient norm over draws from the prior "
-            "N(0, σ_p² I). The top axis is the one that the matched reading takes the paper's to be. "
+            "N(0, σ_p² I). The matched reading takes the paper's axis to be the top one. "
         )
         yield Plate("figure_1", "Figure 1", caption + caveats(cells), 2, panels)
 
@@ -112,7 +122,7 @@ def _depth_panels(cells: list[Cell], prior: str) -> list[Panel]:
 def _gap_panels(cells: list[Cell]) -> list[Panel]:
     lines = [
         Line(
-            f"{_name(cell.at['dataset'])}, {cell.label}",
+            f"{_name(cell.at['dataset'])}, {_model(cell)}",
             _against_lambda(cell, "log10_gap"),
             number + 1,
         )
@@ -170,7 +180,7 @@ def figure_chain(study: Study) -> Iterator[Plate]:
             )
     if panels:
         caption = (
-            "The complexity term at λ = m from each link of the chain, as a log-mean-exp over prior "
+            "The complexity term at λ = m from each link of the chain, as a log-mean-exp over "
             "draws. Φ is the quantity that the others should bound. T, J and U leave out the label "
             "term R, and fall below Φ where R dominates. "
         )
@@ -182,7 +192,7 @@ def figure_draws(study: Study) -> Iterator[Plate]:
     for cell in cells:
         curves = [dict(run.get("by_draws", {}).get("log10_complexity", [])) for run in cell.runs]
         pairs = [(n, Spread(tuple(c[n] for c in curves if n in c))) for n in curves[0]]
-        title = f"{_name(cell.at['dataset'])}, {cell.label}, variance {cell.at['prior_variance']}"
+        title = f"{_name(cell.at['dataset'])}, {_model(cell)}, variance {cell.at['prior_variance']}"
         lines = [Line("", _points(pairs), 1)]
         panels += _panels([cell], title, "prior draws $N$", COMPLEXITY, lines, kind=ESTIMATE)
     if panels:

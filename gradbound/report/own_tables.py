@@ -65,7 +65,7 @@ def posterior_bound(study: Study) -> Iterator[Table]:
         header = ["dataset", "model", "kind", "bound", "held-out", "guessing"]
         header += ["E_q L_S", "T/λ", "R/λ", "Φ/λ", "KL/λ", "λ/m"]
         caption = (
-            "The posterior gradient bound on the expected loss, in nats, beside the loss on further "
+            "The posterior gradient bound on the expected loss, in nats, beside the loss on more "
             "held-out examples and the loss of guessing. Φ is what T + R stands in for, and would "
             f"be below it if the classes were Gaussian. {caveats(cells)}"
         )
@@ -93,6 +93,6 @@ def certificates(study: Study) -> Iterator[Table]:
         reduced = f" {caveats(cells)}" if any(cell.reduced for cell in cells) else ""
         caption = (
             "Certificates on the 0-1 risk of a stochastic net; prior_test_set is for the prior's "
-            f"mean network. Each holds on its own: choosing the best of several has a cost.{reduced}"
+            f"mean network. Each holds on its own: choosing the best of them has a cost.{reduced}"
         )
         yield Table("certificates", "Risk certificates", caption, header, rows)

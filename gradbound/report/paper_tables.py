@@ -16,7 +16,7 @@ Lookup = Callable[..., Measured | None]
 
 def _by_reading(study: Study, lookup: Lookup, quantity: str, at: dict[str, Any]) -> list[Value]:
     found = [lookup(study, reading, quantity, **at) for reading in study.readings]
-    return [measured and measured.spread for measured in found]
+    return [measured.spread if measured else None for measured in found]
 
 
 def kind_of(quantity: str) -> str:

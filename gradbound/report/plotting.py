@@ -18,7 +18,8 @@ from matplotlib.figure import Figure
 from gradbound.report.spread import Spread
 from gradbound.report.text import plot_label
 
-PANEL_INCHES = (3.3, 2.75)
+WIDTH, AXES_HEIGHT, LEGEND_ROW = 3.3, 1.85, 0.125  # inches
+LEGEND_LETTERS = 46
 # Okabe and Ito's colours, with a marker each for print in grey.
 COLOURS = ("#000000", "#0072B2", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#56B4E9")
 MARKERS = "os^Dv<>"
@@ -32,6 +33,14 @@ STYLE: Any = {
     "lines.linewidth": 1.1,
     "lines.markersize": 3,
     "pdf.fonttype": 42,
+}
+LEGEND_STYLE: Any = {
+    "frameon": False,
+    "borderpad": 0,
+    "borderaxespad": 0,
+    "labelspacing": 0.3,
+    "columnspacing": 1.0,
+    "handletextpad": 0.4,
 }
 # Beyond so many decades, the exponent itself goes on a logarithmic scale.
 LINEAR_EXPONENTS_UP_TO = 40
@@ -73,6 +82,13 @@ class Panel:
     log_x: bool = True
     log_y: bool = True
     std_axis: bool = False
+
+    @property
+    def legend_grid(self) -> tuple[int, int]:
+        """Rows and columns. The legend stands under the axes, where it hides no line."""
+        longest = max(len(line.label) for line in self.lines)
+        columns = max(1, min(3, LEGEND_LETTERS // max(longest, 1)))
+        return math.ceil(len(self.lines) / columns) if longest else 0, columns
 
     def numbers(self) -> list[dict[str, Any]]:
         about = {"kind": self.kind, "profile": self.tag}
@@ -151,11 +167,19 @@ def _draw(axes: Axes, panel: Panel, letter: str) -> None:
     axes.set_xlabel(panel.x_label, labelpad=1)
     axes.set_ylabel(panel.y_label + kind, labelpad=2)
     axes.grid(color="0.9", linewidth=0.5)
-    labels = [plot_label(line.label) for line in panel.lines]
-    if any(labels):
-        axes.legend(handles, labels, frameon=False, labelspacing=0.25, handlelength=2.2)
+    rows, columns = panel.legend_grid
+    if rows:
+        axes.legend(
+            handles,
+            [plot_label(line.label) for line in panel.lines],
+            loc="upper center",
+            bbox_to_anchor=(0.42, -0.36 / AXES_HEIGHT),
+            ncols=columns,
+            **LEGEND_STYLE,
+        )
     corner: Any = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right"}
-    axes.annotate(plot_label(panel.tag), (1, 0), (0, -33), fontsize=5.5, color="0.35", **corner)
+    below = -72 * (0.46 + rows * LEGEND_ROW)
+    axes.annotate(plot_label(panel.tag), (1, 0), (0, below), fontsize=5.5, color="0.35", **corner)
 
 
 @contextmanager
@@ -170,22 +194,22 @@ def draw(
 ) -> Figure:
     """Fixed margins, in inches, keep every panel the same size alone and in its figure."""
     columns = min(columns, len(panels))
-    rows, (width, height) = math.ceil(len(panels) / columns), PANEL_INCHES
-    text = textwrap.wrap(caption, int(18 * width * columns))
-    footer = 0.115 * len(text) + 0.1 * bool(text)
-    total_width, total_height = width * columns, height * rows + footer
+    rows = math.ceil(len(panels) / columns)
+    above = 0.56 if any(panel.std_axis for panel in panels) else 0.26
+    below = 0.52 + LEGEND_ROW * max(panel.legend_grid[0] for panel in panels)
+    height, text = above + AXES_HEIGHT + below, textwrap.wrap(caption, int(18 * WIDTH * columns))
+    total_width, total_height = (
+        WIDTH * columns,
+        height * rows + 0.115 * len(text) + 0.1 * bool(text),
+    )
     figure = Figure(figsize=(total_width, total_height))
     for index, (panel, letter) in enumerate(zip(panels, letters, strict=True)):
         row, column = divmod(index, columns)
-        left, bottom = column * width + 0.62, total_height - (row + 1) * height + 0.52
-        inner = width - 0.72, height - 0.52 - (0.56 if panel.std_axis else 0.26)
-        box = (
-            left / total_width,
-            bottom / total_height,
-            inner[0] / total_width,
-            inner[1] / total_height,
+        left, bottom = column * WIDTH + 0.62, total_height - (row + 1) * height + below
+        box = np.array([left, bottom, WIDTH - 0.74, AXES_HEIGHT]) / (
+            2 * [total_width, total_height]
         )
-        _draw(figure.add_axes(box), panel, letter)
+        _draw(figure.add_axes(tuple(box)), panel, letter)
     if text:
         figure.text(
             0.1 / total_width,

@@ -51,7 +51,7 @@ def _matches(value: Any, wanted: str) -> bool:
 
 
 def _other_settings(config: Row, row: Row, columns: list[str]) -> dict[str, str]:
-    """Everything but the seed and the plotted columns: rows that differ in it get their own lines."""
+    """All but the seed and the plotted columns: rows that differ in it get their own lines."""
     settings = dict(
         _flattened({k: v for k, v in config.items() if k not in ("seed", "lam", "bounds")})
     )
@@ -117,11 +117,12 @@ def plot_sweep(output_dir: Path, x: str, y: str, by: str | None, keep: dict[str,
     differing = sorted({key for _, others in lines for key, _ in set(others) - shared})
     if len(lines) > MOST_LINES:
         raise SettingError(
-            f"That would be {len(lines)} lines, as the rows also differ in {', '.join(differing) or by}. "
+            f"That would be {len(lines)} lines, "
+            f"as the rows also differ in {', '.join(differing) or by}. "
             "Keep some of them with column=value, such as bound=theorem_3_6."
         )
     log_y = _spans_decades([row[y] for row in rows]) or any(row[y] == math.inf for row in rows)
-    drawn = []
+    drawn: list[Line] = []
     for value, others in sorted(lines, key=lambda line: (_sortable(line[0]), line[1])):
         parts = [f"{by}={_shown(value)}"] * bool(by) + [
             f"{k}={v}" for k, v in others if k in differing

@@ -61,7 +61,7 @@ def test_calibration_normalises_its_batch():
 
 
 def test_posterior_loss_is_averaged_over_draws_and_not_taken_at_the_mean():
-    # Zero inputs and weights: the logits are the biases' noise, so E ℓ is a one-dimensional integral.
+    # Zero inputs and weights: the logits are the biases' noise, so E ℓ is a simple integral.
     model = nn.Linear(1, 2)
     nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
     examples = Examples(torch.zeros(400, 1), torch.arange(400) % 2)

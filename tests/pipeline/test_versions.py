@@ -26,12 +26,12 @@ COMMANDS = (
 # If one of these changes, the stage measures something else: raise its number in STAGE_VERSIONS,
 # and put the new value here under the new number.
 KNOWN_VALUES = {
-    ("train", 1): ("theorem_3_6", "test_loss", 0.0),
-    ("prior", 1): ("theorem_3_6", "mean_s", 0.0),
-    ("isotropic", 1): ("theorem_3_6", "empirical", 0.0),
-    ("dziugaite_roy", 1): ("dziugaite_roy", "kl", 0.0),
-    ("gradient", 1): ("posterior_gradient", "value", 0.0),
-    ("certificate", 1): ("pac_bayes_kl", "kl", 0.0),
+    ("train", 1): ("theorem_3_6", "test_loss", 2.18098),
+    ("prior", 1): ("theorem_3_6", "mean_s", 0.00393084),
+    ("isotropic", 1): ("theorem_3_6", "empirical", 2.24674),
+    ("dziugaite_roy", 1): ("dziugaite_roy", "kl", 1467.31),
+    ("gradient", 1): ("posterior_gradient", "value", 2.48106),
+    ("certificate", 1): ("pac_bayes_kl", "kl", 1.61949),
 }
 
 
