@@ -7,5 +7,5 @@ defaults:
   - _self_
 
 dataset: {standardise: true}
-model: {channels: [8, 12, 16], kernel_size: 3}
-posterior: {centre: zero, epochs: 80, batch_size: 125, learning_rate: 0.05, warmup: 0.2, choices: 8192}
+model: {channels: [12, 16]}
+posterior: {centre: zero, epochs: 40, sharpness: 4, batch_size: 125, learning_rate: 0.05, warmup: 0.2, choices: 8192}

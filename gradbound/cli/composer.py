@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import copy
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ def setting_errors() -> Iterator[None]:
 
 
 def _copy_as_plain_yaml(source: Path, target: Path) -> None:
-    """Hydra misses a `# @package` line behind a byte-order mark, and every .yml file."""
+    """Hydra misses a `# @package` line behind a byte-order mark or `---`, and every .yml file."""
     if not source.is_dir():
         raise SettingError(f"--config-dir: {source} is not a folder.")
     groups = [source / group for group in (*GROUPS, *FRAMES, "hydra")]
@@ -48,7 +49,8 @@ def _copy_as_plain_yaml(source: Path, target: Path) -> None:
             raise SettingError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
         destination = (target / path.relative_to(source)).with_suffix(".yaml")
         destination.parent.mkdir(parents=True, exist_ok=True)
-        destination.write_text("\n".join(text.splitlines()) + "\n", "utf-8")
+        plain = re.sub(r"\A\s*---[ \t]*$", "", "\n".join(text.splitlines()), flags=re.MULTILINE)
+        destination.write_text(plain + "\n", "utf-8")
 
 
 def search_path(folder: Path) -> str:

@@ -180,7 +180,7 @@ def test_a_custom_model_is_fingerprinted(out, tmp_path):
 def test_own_yaml_with_a_bom_crlf_and_exponents(encoding, gradbound_cli, out, tmp_path):
     files = {
         "model/mine.yaml": "_target_: own_yaml_net.Net\nname: mine\nhidden: 4\n",
-        "experiment/mine.yml": "# @package _global_\ndefaults:\n  - override /model: mine\n"
+        "experiment/mine.yml": "---\n# @package _global_\ndefaults:\n  - override /model: mine\n"
         "prior:\n  variance: 3e-2\n",
     }
     for name, text in files.items():
