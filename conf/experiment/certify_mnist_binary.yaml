@@ -6,5 +6,6 @@ defaults:
   - override /model: mlp
   - _self_
 
+dataset: {standardise: true}
 model: {depth: 2, width: 600}
-posterior: {epochs: 30, learning_rate: 0.02, warmup: 0.05, choices: 16}
+posterior: {epochs: 80, learning_rate: 0.02, warmup: 0.02, draws: 1100000, choices: 16}
