@@ -183,6 +183,7 @@ def figure_chain(study: Study) -> Iterator[Plate]:
             "The complexity term at λ = m from each link of the chain, as a log-mean-exp over "
             "draws. Φ is the quantity that the others should bound. T, J and U leave out the label "
             "term R, and fall below Φ where R dominates. "
+            "An axis that passes 10^40 is compressed above 10^10. "
         )
         yield Plate("figure_chain", "The chain of terms", caption + caveats(cells), 2, panels)
 
@@ -197,8 +198,9 @@ def figure_draws(study: Study) -> Iterator[Plate]:
         panels += _panels([cell], title, "prior draws $N$", COMPLEXITY, lines, kind=ESTIMATE)
     if panels:
         caption = (
-            "Theorem 3.6's estimate at λ = m from the first N draws. It follows the largest draw, "
-            "and does not settle: the expectation that it estimates is infinite. "
+            "Theorem 3.6's estimate at λ = m from the first N draws. The expectation that it "
+            "estimates is infinite. Once C is well above ln N it follows the largest draw; at a "
+            "small variance the draws that would show this are too rare to meet. "
         )
         yield Plate(
             "figure_draws",

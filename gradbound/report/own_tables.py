@@ -65,7 +65,7 @@ def posterior_bound(study: Study) -> Iterator[Table]:
         header = ["dataset", "model", "kind", "bound", "held-out", "guessing"]
         header += ["E_q L_S", "T/λ", "R/λ", "Φ/λ", "KL/λ", "λ/m"]
         caption = (
-            "The posterior gradient bound on the expected loss, in nats, beside the loss on more "
+            "The finite bound on the expected loss, in nats, beside the loss on more "
             "held-out examples and the loss of guessing. Φ is what T + R stands in for, and would "
             f"be below it if the classes were Gaussian. {caveats(cells)}"
         )

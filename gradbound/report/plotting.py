@@ -15,7 +15,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gradbound.report.spread import Spread
+from gradbound.report.spread import Spread, short_number
 from gradbound.report.text import plot_label
 
 WIDTH, AXES_HEIGHT, LEGEND_ROW = 3.3, 1.85, 0.125  # inches
@@ -116,20 +116,31 @@ def _power(exponent: float, _: Any = None) -> str:
     return f"$10^{{{exponent:g}}}$"
 
 
+def _squeeze(exponent: Any) -> np.ndarray:
+    """Exponents as they are up to 10, and by their own logarithm above."""
+    return np.where(exponent <= 10, exponent, 10 * np.log10(np.maximum(exponent, 10)))
+
+
+def _unsqueeze(position: Any) -> np.ndarray:
+    return np.where(position <= 10, position, 10 ** (np.minimum(position, 3000) / 10))
+
+
 def _logarithmic_y(axes: Axes) -> None:
     low, high = axes.get_ylim()
     if high - low > LINEAR_EXPONENTS_UP_TO and high > LINEAR_EXPONENTS_UP_TO:
-        axes.set_yscale("symlog", linthresh=10, linscale=2)
-        powers = [10.0**power for power in range(1, math.ceil(math.log10(high)) + 1)]
-        axes.set_yticks([-10, -5, 0, 5, *powers[:: len(powers) // 6 + 1]])
-        axes.set_ylim(axes.dataLim.y0 - 1, 1.5 * axes.dataLim.y1)
-        axes.yaxis.set_minor_locator(ticker.NullLocator())
-    elif high - low >= 2 or abs(high) > 300:
+        low, high = axes.dataLim.y0 - 1, 1.5 * axes.dataLim.y1
+        axes.set_yscale("function", functions=(_squeeze, _unsqueeze))
+        top = math.log10(high)
+        powers = [10.0**power for power in range(1, int(top) + 1, int(top) // 5 + 1)]
+        axes.set_yticks([*range(0, int(low), -10), *powers, *([30] if top < 2 else [])])
+        axes.set_ylim(low, high)
+    elif high - low >= 3 or abs(high) > 300 or (high - low >= 2 and abs(high) > 4):
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     else:
-        locator = ticker.LogLocator(subs=(1, 2, 5)) if high - low > 0.7 else ticker.MaxNLocator(5)
+        subs = (1, 3) if high - low > 2 else (1, 2, 5)
+        locator = ticker.LogLocator(subs=subs) if high - low > 0.9 else ticker.MaxNLocator(5)
         ticks = [t for t in locator.tick_values(10**low, 10**high) if 10**low <= t <= 10**high]
-        axes.set_yticks(np.log10(ticks), [f"{tick:.4g}" for tick in ticks])
+        axes.set_yticks(np.log10(ticks), [short_number(tick, 4) for tick in ticks])
         return
     axes.yaxis.set_major_formatter(ticker.FuncFormatter(_power))
 
@@ -173,12 +184,12 @@ def _draw(axes: Axes, panel: Panel, letter: str) -> None:
             handles,
             [plot_label(line.label) for line in panel.lines],
             loc="upper center",
-            bbox_to_anchor=(0.42, -0.36 / AXES_HEIGHT),
+            bbox_to_anchor=(0.42, -0.43 / AXES_HEIGHT),
             ncols=columns,
             **LEGEND_STYLE,
         )
     corner: Any = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right"}
-    below = -72 * (0.46 + rows * LEGEND_ROW)
+    below = -72 * (0.53 + rows * LEGEND_ROW)
     axes.annotate(plot_label(panel.tag), (1, 0), (0, below), fontsize=5.5, color="0.35", **corner)
 
 
@@ -196,7 +207,7 @@ def draw(
     columns = min(columns, len(panels))
     rows = math.ceil(len(panels) / columns)
     above = 0.56 if any(panel.std_axis for panel in panels) else 0.26
-    below = 0.52 + LEGEND_ROW * max(panel.legend_grid[0] for panel in panels)
+    below = 0.6 + LEGEND_ROW * max(panel.legend_grid[0] for panel in panels)
     height, text = above + AXES_HEIGHT + below, textwrap.wrap(caption, int(18 * WIDTH * columns))
     total_width, total_height = (
         WIDTH * columns,

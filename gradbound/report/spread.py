@@ -12,8 +12,8 @@ from gradbound.bounds.logspace import LOG_10, exp, log
 EXPONENT_FORM_ABOVE = 12
 
 
-def _exponent(value: float, digits: int) -> str:
-    return f"{value:.{digits}g}".replace("e+0", "e").replace("e+", "e")
+def short_number(value: float, digits: int) -> str:
+    return f"{value:.{digits}g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Spread:
     def __str__(self) -> str:
         if self.log10_mean > EXPONENT_FORM_ABOVE:
             logs = np.array(self.log10_values)
-            spread = f" ± {_exponent(logs.std(ddof=1), 2)}" if self.seeds > 1 else ""
-            return f"10^({_exponent(logs.mean(), 3)}{spread})"
+            spread = f" ± {short_number(logs.std(ddof=1), 2)}" if self.seeds > 1 else ""
+            return f"10^({short_number(logs.mean(), 3)}{spread})"
         std = self.std
-        return _exponent(self.mean, 4) + ("" if std is None else f" ± {_exponent(std, 2)}")
+        return short_number(self.mean, 4) + ("" if std is None else f" ± {short_number(std, 2)}")

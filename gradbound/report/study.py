@@ -180,7 +180,7 @@ def caveats(cells: Sequence[Cell]) -> str:
     counts = sorted({len(cell.runs) for cell in cells})
     seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
     sentences = ["One seed." if counts == [1] else f"Mean ± std over {seeds} seeds."]
-    sentences.append(f"{profile_tag(cells).capitalize()}.")
+    sentences.append(f"From the {profile_tag(cells)}.")
     where = defaultdict(set)
     for cell in cells:
         for key, pair in cell.reduced.items():

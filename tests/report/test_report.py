@@ -42,7 +42,7 @@ def test_the_demo_writes_every_figure_and_table(out, monkeypatch):
         assert set(pd.read_csv(folder / f"figure_{panel}.csv").seeds) == {2}
     for name in ("table_1", "table_c1", "table_c2", "label_balance", "posterior_bound"):
         for suffix in ("csv", "md", "tex"):
-            assert b"Demo profile, reduced, not the paper's data" in before[f"{name}.{suffix}"]
+            assert b"demo profile, reduced, not the paper's data" in before[f"{name}.{suffix}"]
     assert set(pd.read_csv(folder / "claims.csv").verdict) == {"not tested at this profile"}
     page = before["index.html"].decode()
     assert page.index('id="verdicts"') < page.index('id="figures"') < page.index('id="provenance"')
