@@ -8,4 +8,4 @@ defaults:
 
 dataset: {standardise: true}
 model: {depth: 2, width: 600}
-posterior: {epochs: 80, learning_rate: 0.02, warmup: 0.02, draws: 1100000, choices: 16}
+posterior: {epochs: 95, learning_rate: 0.06, warmup: 0.02, sharpness: 5, draws: 1100000, choices: 16}
