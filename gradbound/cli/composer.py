@@ -98,6 +98,13 @@ class Composer:
                 message = str(error).replace(str(self._copy_folder), str(self._user_folder))
                 raise SettingError(message) from error
             config: Any = OmegaConf.to_container(composed)
-            chosen = config.pop("hydra")["runtime"]["choices"]
+            hydra = config.pop("hydra")
+            chosen = hydra["runtime"]["choices"]
+            if hydra["sweeper"].get("params") or chosen["hydra/launcher"] != "basic":
+                raise SettingError(
+                    "A YAML file sets hydra.sweeper.params or hydra/launcher, which would be "
+                    "ignored. Give the launcher on the command line, and the sweep with -m or as "
+                    "an experiment's cases."
+                )
             self._composed[key] = config, {group: chosen[group] for group in (*GROUPS, *FRAMES)}
         return copy.deepcopy(self._composed[key])

@@ -40,6 +40,8 @@ def parse_command_line(arguments: list[str], composer: Composer, multirun: bool)
     for argument in arguments:
         override = _parse(parser, argument)
         key = override.key_or_group
+        if key.startswith(("hydra.sweeper", "hydra/sweeper", "hydra.mode")):
+            raise SettingError(f"{key} is not allowed: sweep with -m and comma-separated values.")
         if override.is_hydra_override():
             for_hydra.append(argument)
             continue

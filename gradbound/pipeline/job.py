@@ -47,7 +47,6 @@ def run_job(tasks: list[Task], cache: Cache, device: str, show: bool) -> list[Fa
             record = execute(bench, store)
             records.done.write(task.record_name, record)
             records.failed.remove(task.record_name)
-            records.planned.remove(task.record_name)
             if show or record["status"] != "done":
                 print(format_record(record, output_dir), flush=True)
         except Exception as error:

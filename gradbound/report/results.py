@@ -41,7 +41,7 @@ def result_rows(run: Record) -> Iterator[dict[str, Any]]:
         extra: dict[str, Any] = {"note": "; ".join(filter(None, (row.get("note"), run["note"])))}
         if "log10_complexity" in row:
             extra["complexity"] = exp(row["log10_complexity"] * LOG_10)
-        yield shared | row | extra
+        yield {key: value for key, value in (shared | row | extra).items() if value != ""}
 
 
 def load_results(output_dir: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -73,4 +73,4 @@ def summary_rows(cell: Cell) -> Iterator[dict[str, Any]]:
             summary |= {f"{name}_{key}": numbers.get(key) for key in ("mean", "std", "log10_mean")}
         losses = [row["mean_loss"] for row in rows if "mean_loss" in row]
         summary["mean_loss"] = statistics.fmean(losses) if losses else None
-        yield summary | {key: rows[0][key] for key in ("reduced", "setting_id")}
+        yield summary | {key: rows[0].get(key) for key in ("reduced", "setting_id")}

@@ -97,16 +97,12 @@ class Cell:
 
 
 def all_cells(runs: list[Record], planned: Iterable[Record]) -> list[Cell]:
-    """A seed is missing if it was planned for this setting, or run elsewhere in its experiment."""
+    """A seed is missing if it was planned or run elsewhere in the experiment, or for the model."""
     by_setting, expected = defaultdict(list), defaultdict(set)
 
     def scope(record: Record) -> Any:
-        labels = record["labels"]
-        return (
-            (labels["experiment"], labels["profile"])
-            if labels["experiment"]
-            else record["setting_id"]
-        )
+        at = coordinates(record)
+        return record["labels"]["profile"], at["experiment"] or (at["dataset"], at["model"])
 
     for run in runs:
         by_setting[run["setting_id"]].append(run)

@@ -55,7 +55,7 @@ def _other_settings(config: Row, row: Row, columns: list[str]) -> dict[str, str]
     settings = dict(
         _flattened({k: v for k, v in config.items() if k not in ("seed", "lam", "bounds")})
     )
-    settings |= {key: row[key] for key in ("experiment", "profile", "reading")}
+    settings |= {key: row.get(key, "") for key in ("experiment", "profile", "reading")}
     if PER_BOUND.intersection(columns):
         settings["bound"] = f"{row.get('bound')}"
     if (PER_BOUND | PER_LAMBDA).intersection(columns) and row.get("bound") != "posterior_gradient":

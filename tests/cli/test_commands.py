@@ -149,6 +149,7 @@ def test_huge_values_are_shown_as_logarithms(gradbound_cli, out):
         (["device=cuda:64"], "device=cuda:64 is not allowed"),
         (["hydra/launcher=slurm"], "submitit_slurm"),
         (["depth"], "key=value"),
+        (["+hydra.sweeper.params.seed=1"], "sweep with -m"),
     ],
 )
 def test_a_bad_setting_is_refused_before_any_work(arguments, words, gradbound_cli, out):
@@ -194,6 +195,9 @@ def test_own_yaml_with_a_bom_crlf_and_exponents(encoding, gradbound_cli, out, tm
     ]
     (tmp_path / "my conf/model/mine.yaml").write_text("hidden: [4\n")
     printed = gradbound_cli("-cd", "my conf", "model=mine", base=NO_MODEL, status=2)
+    swept = "# @package _global_\nhydra: {sweeper: {params: {seed: '0,1'}}}\n"
+    (tmp_path / "my conf/experiment/swept.yaml").write_text(swept)
+    assert "would be ignored" in gradbound_cli("-cd", "my conf", "experiment=swept", status=2)
     assert "my conf/model/mine.yaml" in printed
 
 

@@ -191,3 +191,14 @@ def test_prior_probe_ignores_the_weights_and_statistics_passed_in():
     )
     assert first.statistics == second.statistics != fresh.statistics
     assert "theorem_3_4" not in first.bounds(10, 100)
+
+
+def test_the_callers_precision_settings_come_back():
+    before = torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high")
+    try:
+        gradbound.probe(small_mlp(), blobs())
+        assert torch.get_float32_matmul_precision() == "high"
+        assert torch.backends.cudnn.allow_tf32 == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
