@@ -1,6 +1,7 @@
 """What the commands share. It imports nothing heavy, so that --help answers at once."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -24,6 +25,9 @@ def parser_for(program: str, description: str, examples: str) -> argparse.Argume
 
 def exit_status(command: Callable[[], int]) -> int:
     """Errors meant for the user become a message, unless HYDRA_FULL_ERROR=1 asks for more."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A log in an 8-bit encoding has no λ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("gradbound")
     handler = logging.StreamHandler(sys.stderr)
     logger.handlers, logger.propagate = [handler], False

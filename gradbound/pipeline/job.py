@@ -47,12 +47,13 @@ def run_job(tasks: list[Task], cache: Cache, device: str, show: bool) -> list[Fa
             record = execute(bench, store)
             records.done.write(task.record_name, record)
             records.failed.remove(task.record_name)
-            if show or record["status"] != "done":
-                print(format_record(record, output_dir), flush=True)
         except Exception as error:
             failures.append(Failure(task.run.describe(), cause_of(error)))
             with contextlib.suppress(StoreError):
                 details = asdict(failures[-1]) | {"traceback": traceback.format_exc()}
                 records.failed.write(task.record_name, details)
+            continue
+        if show or record["status"] != "done":
+            print(format_record(record, output_dir), flush=True)
     cache.on_device.clear()
     return failures

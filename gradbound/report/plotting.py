@@ -207,6 +207,7 @@ def draw(
     columns = min(columns, len(panels))
     rows = math.ceil(len(panels) / columns)
     above = 0.56 if any(panel.std_axis for panel in panels) else 0.26
+    above += 0.14 * max(panel.title.count("\n") for panel in panels)
     below = 0.6 + LEGEND_ROW * max(panel.legend_grid[0] for panel in panels)
     height, text = above + AXES_HEIGHT + below, textwrap.wrap(caption, int(18 * WIDTH * columns))
     total_width, total_height = (

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,7 +96,7 @@ def plot_sweep(output_dir: Path, x: str, y: str, by: str | None, keep: dict[str,
     for cell in study.all_cells:
         for run in cell.runs:
             for row in result_rows(run):
-                wanted = all(_matches(row.get(key), value) for key, value in keep.items())
+                wanted = all(_matches(row.get(key, ""), value) for key, value in keep.items())
                 if wanted and row.get(x) is not None and row.get(y) is not None:
                     others = tuple(sorted(_other_settings(run["config"], row, columns).items()))
                     lines[row.get(by or ""), others][row[x]][run["setting_id"]][run["run_id"]] = row
@@ -134,7 +135,7 @@ def plot_sweep(output_dir: Path, x: str, y: str, by: str | None, keep: dict[str,
         ]
         drawn.append(Line(", ".join(parts), points, len(drawn)))
     kinds = sorted({row["kind"] for row in rows if "kind" in row}) if y in PER_BOUND else []
-    title = ", ".join(f"{key}={value}" for key, value in keep.items())
+    title = textwrap.fill(", ".join(f"{key}={value}" for key, value in keep.items()), 42)
     log_x = _spans_decades([row[x] for row in rows])
     panel = Panel(title, x, y, drawn, profile_tag(cells), ", ".join(kinds), log_x, log_y)
     path = output_dir / "report" / (f"{y}_vs_{x}" + (f"_by_{by}" if by else "") + ".pdf")
