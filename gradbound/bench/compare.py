@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import statistics
 import tempfile
 import time
@@ -94,6 +95,7 @@ def _command(work: Work, data: Path, repeats: int, extra: list[str]) -> None:
 
 
 def compare(work: Work, device: str, precision: str, rounds: int) -> dict[str, object]:
+    logging.getLogger("gradbound").setLevel(logging.WARNING)
     source = open_source(work.dataset, {}, default_data_dir())
     split = source.split("train" if work.trains else "test").take(slice(work.examples))
     few = Split(split.x[:20], np.arange(20) % source.num_classes)
