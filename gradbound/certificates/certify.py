@@ -16,10 +16,10 @@ from gradbound.certificates.sample import example_hashes, independent_examples, 
 from gradbound.checks import SEED
 from gradbound.errors import ModelError, SettingError
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import check_model, private_copy, refuse_foreign_parameters
+from gradbound.measure.inspection import check_model, private_copy
 from gradbound.measure.runtime import isolated, seeded
 from gradbound.settings import CertifySettings
-from gradbound.variational.fit import PriorFamily, fit_posterior
+from gradbound.variational.fit import PriorFamily, check_prior_draw, fit_posterior
 from gradbound.variational.fresh import reinitialise
 from gradbound.variational.gaussian import StochasticNet
 
@@ -88,10 +88,7 @@ def certify_examples(
         )
     model, examples = _prior_network(model.eval(), examples, settings, seed, train_prior)
     family, n = PriorFamily.around(model, settings.scale, settings.tuning), len(examples)
-    with seeded(seed, "check"):
-        at_prior = StochasticNet(model, family.member([0] * family.group_count)).sample_model()
-    check_model(at_prior, examples)
-    refuse_foreign_parameters(at_prior, examples)
+    check_prior_draw(model, family, examples, seed)
     state = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     def bound(upper: float, kl: float) -> float:

@@ -6,7 +6,7 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +82,9 @@ class Composer:
     def file(self, name: str) -> dict[str, Any]:
         return OmegaConf.to_container(compose(name))  # type: ignore[return-value]
 
-    def compose(
-        self, choices: dict[str, Any], overrides: Sequence[str] = ()
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+    def compose(self, choices: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The unresolved config, and the option that each group ended up with."""
-        key = (*(f"{group}={name}" for group, name in sorted(choices.items())), *overrides)
+        key = tuple(f"{group}={name}" for group, name in sorted(choices.items()))
         if key not in self._composed:
             for group, name in choices.items():
                 one_of(*self.options(group)).check(group, name)

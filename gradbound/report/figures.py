@@ -8,7 +8,7 @@ from gradbound.bounds.kinds import ESTIMATE
 from gradbound.report.plotting import Line, Panel, Plate, Point
 from gradbound.report.quantities import OURS
 from gradbound.report.spread import Spread
-from gradbound.report.study import Cell, Study, caveats, distinct, profile_tag
+from gradbound.report.study import Cell, Study, caveats, cells_at, distinct, profile_tag
 
 NAMES = {
     "mnist": "MNIST",
@@ -37,10 +37,6 @@ def _model(cell: Cell) -> str:
     return cell.label.replace(name, NAMES.get(name, name), 1)
 
 
-def _where(cells: Sequence[Cell], **at: Any) -> list[Cell]:
-    return [cell for cell in cells if all(cell.at[key] == value for key, value in at.items())]
-
-
 def _points(pairs: Sequence[tuple[Any, Spread | None]]) -> list[Point]:
     return [Point.logarithmic(x, spread) for x, spread in pairs if spread and x is not None]
 
@@ -56,7 +52,7 @@ def _panels(
 def _by_model(cells: Sequence[Cell], points: Callable[[list[Cell]], list[Point]]) -> list[Line]:
     lines = []
     for number, at in enumerate(distinct(cells, "model", "depth", "reading")):
-        members = _where(cells, **at)
+        members = cells_at(cells, **at)
         lines.append(Line(_model(members[0]), points(members), number))
     return lines
 
@@ -74,7 +70,7 @@ def figure_1(study: Study) -> Iterator[Plate]:
         ("mean_grad_sq", "squared gradient norm", r"$\mathrm{E}\,\Vert\nabla_x\ell\Vert^2$"),
     ):
         for at in distinct(cells, "dataset"):
-            shown = _where(cells, **at)
+            shown = cells_at(cells, **at)
             lines = _by_model(shown, curve(statistic))
             panels += _panels(
                 shown, f"{_name(at['dataset'])}: {title}", VARIANCE, axis, lines, std_axis=True
@@ -95,7 +91,7 @@ def _against_lambda(cell: Cell, column: str, per_lam: bool = False) -> list[Poin
 def _lambda_panels(cells: list[Cell], prior: str, per_lam: bool) -> list[Panel]:
     panels = []
     for at in distinct(cells, "dataset"):
-        shown = _where(cells, **at)
+        shown = cells_at(cells, **at)
         lines = _by_model(shown, lambda line: _against_lambda(line[0], "log10_complexity", per_lam))
         axis = r"$C(\lambda, p)/\lambda$" if per_lam else COMPLEXITY
         panels += _panels(
@@ -107,7 +103,7 @@ def _lambda_panels(cells: list[Cell], prior: str, per_lam: bool) -> list[Panel]:
 def _depth_panels(cells: list[Cell], prior: str) -> list[Panel]:
     lines = []
     for number, at in enumerate(distinct(cells, "dataset")):
-        shown = _where(cells, **at)
+        shown = cells_at(cells, **at)
         m = shown[0].first["m"]
         for lam, label in ((m, "m"), (math.sqrt(m), "√m")):
             pairs = [(cell.at["depth"], cell.part(OURS, "log10_complexity", lam)) for cell in shown]
@@ -134,16 +130,16 @@ def _gap_panels(cells: list[Cell]) -> list[Panel]:
 
 def figure_2(study: Study) -> Iterator[Plate]:
     cells, panels = study.cells("figure_2"), []
-    untrained = _where(cells, posterior="none")
+    untrained = cells_at(cells, posterior="none")
     priors = distinct(untrained, "reading", "prior_variance")
     priors.sort(key=lambda at: (study.readings.index(at["reading"]), -(at["prior_variance"] or 0)))
     for at in priors:
-        shown, variance = _where(untrained, **at), at["prior_variance"]
+        shown, variance = cells_at(untrained, **at), at["prior_variance"]
         prior = f"variance {variance:g}" if variance else f"default init ({at['reading']})"
         panels += _lambda_panels(shown, prior, per_lam=False) + _depth_panels(shown, prior)
         if at is priors[0]:
             panels += _lambda_panels(shown, prior, per_lam=True)
-            panels += _gap_panels(_where(cells, posterior="isotropic"))
+            panels += _gap_panels(cells_at(cells, posterior="isotropic"))
     if panels:
         caption = (
             "Theorem 3.6's estimate of the complexity term against λ and depth; depth 1 is the "
@@ -154,13 +150,12 @@ def figure_2(study: Study) -> Iterator[Plate]:
 
 
 def _chain_panels(cells: list[Cell], title: str, key: str) -> list[Panel]:
-    def per_example(cell: Cell, bound: str) -> Spread | None:
-        complexity = cell.part(bound, "log10_complexity", cell.first["m"])
-        return complexity and complexity.scaled(1 / cell.first["m"])
-
     lines = [
         Line(
-            label, _points([(c.at[key], per_example(c, bound)) for c in cells]), number, number == 2
+            label,
+            _points([(c.at[key], c.complexity_over_m(bound)) for c in cells]),
+            number,
+            number == 2,
         )
         for number, (bound, label) in enumerate(CHAIN.items())
     ]
@@ -176,7 +171,7 @@ def figure_chain(study: Study) -> Iterator[Plate]:
     ):
         for at in distinct(cells, "dataset"):
             panels += _chain_panels(
-                _where(cells, **at, **fixed), f"{_name(at['dataset'])}, {words}", key
+                cells_at(cells, **at, **fixed), f"{_name(at['dataset'])}, {words}", key
             )
     if panels:
         caption = (

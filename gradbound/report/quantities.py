@@ -43,8 +43,7 @@ def table_1_value(study: Study, reading: str, bound: str, **at: object) -> Measu
     def value(cell: Cell) -> Spread | None:
         if cell.at["posterior"] != "none":
             return cell.part(bound, "log10_value", lam_of(cell, bound))
-        complexity = cell.part(bound, "log10_complexity", lam_of(cell, bound))
-        return complexity and complexity.scaled(1 / cell.first["m"])
+        return cell.complexity_over_m(bound)
 
     return _first([(value(cell), cell) for cell in study.cells("table_1", reading=reading, **at)])
 

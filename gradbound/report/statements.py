@@ -213,10 +213,8 @@ def plain_net_does_not_fit(study: Study, reading: str) -> Finding | None:
 
 def plain_net_reaches_rate_m(study: Study, reading: str) -> Finding | None:
     found = _resnet(study, reading, "resnet18_noskip_nobn", "complexity")
-    m = found.cell.first["m"] if found else 0
-    if not (found and (complexity := found.cell.part(OURS, "log10_complexity", m))):
+    if not (found and (per_lam := found.cell.complexity_over_m(OURS))):
         return None
-    per_lam = complexity.scaled(1 / m)
     return Finding(
         f"C/λ = {per_lam}", per_lam.mean < math.log(found.cell.first["classes"]), [found.cell]
     )

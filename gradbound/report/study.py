@@ -12,7 +12,7 @@ from gradbound.report.spread import Spread
 
 USUAL_READINGS = ("stated", "matched")
 DATASET_ORDER = ("mnist", "mnist_sample", "cifar10", "gaussian_mixture")
-# With fewer draws or examples a run measures the same thing less precisely. With these it
+# With fewer of these a run measures the same thing less precisely. With any other reduction it
 # measures something else.
 SAMPLE_SIZES = ("seed", "prior.draws", "prior.examples", "posterior.draws", "posterior.examples")
 
@@ -92,6 +92,12 @@ class Cell:
             return None
         return Spread(tuple(values)) if column.startswith("log10_") else Spread.of(values)
 
+    def complexity_over_m(self, bound: str) -> Spread | None:
+        """C/λ at λ = m."""
+        m = self.first["m"]
+        complexity = self.part(bound, "log10_complexity", m)
+        return complexity and complexity.scaled(1 / m)
+
     def lambdas(self, bound: str) -> list[float]:
         return sorted({row["lam"] for row in self.rows(bound) if "log10_complexity" in row})
 
@@ -153,8 +159,11 @@ class Study:
         self.readings = [*USUAL_READINGS, *sorted(set(self.conventions) - set(USUAL_READINGS))]
 
     def cells(self, experiment: str, **at: Any) -> list[Cell]:
-        found = [c for c in self._shown[experiment] if all(c.at[k] == v for k, v in at.items())]
-        return sorted(found, key=_order)
+        return sorted(cells_at(self._shown[experiment], **at), key=_order)
+
+
+def cells_at(cells: Iterable[Cell], **at: Any) -> list[Cell]:
+    return [cell for cell in cells if all(cell.at[key] == value for key, value in at.items())]
 
 
 def distinct(cells: Iterable[Cell], *keys: str) -> list[dict[str, Any]]:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from gradbound.errors import ModelError
 from gradbound.measure.examples import Examples
+from gradbound.measure.inspection import check_model, refuse_foreign_parameters
 from gradbound.measure.runtime import seeded, torch_generator
 from gradbound.progress import progress
 from gradbound.settings import FitSettings
 from gradbound.variational.fresh import natural_std
-from gradbound.variational.gaussian import Gaussian
+from gradbound.variational.gaussian import Gaussian, StochasticNet
 
 REWEIGH_EVERY = 20
 SNAP_AT = 0.8
@@ -66,6 +67,20 @@ class PriorFamily:
             for name, mean in self.mean.items()
         }
         return Gaussian(self.mean, std)
+
+
+def check_prior_draw(
+    model: nn.Module,
+    family: PriorFamily,
+    examples: Examples,
+    seed: int,
+    has_logit_per_class: bool = True,
+) -> None:
+    """At a draw, because at the prior's mean a layer of zeros would hide what comes before it."""
+    with seeded(seed, "check"):
+        drawn = StochasticNet(model, family.member([0] * family.group_count)).sample_model()
+    check_model(drawn, examples, has_logit_per_class)
+    refuse_foreign_parameters(drawn, examples)
 
 
 class Objective(Protocol):

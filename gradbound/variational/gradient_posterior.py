@@ -16,12 +16,11 @@ from gradbound.errors import DataError
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
-from gradbound.measure.inspection import check_model, refuse_foreign_parameters
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import seeded
 from gradbound.progress import progress
 from gradbound.settings import GradientSettings
-from gradbound.variational.fit import PriorFamily, fit_posterior
+from gradbound.variational.fit import PriorFamily, check_prior_draw, fit_posterior
 from gradbound.variational.fresh import reinitialise
 from gradbound.variational.gaussian import Gaussian, StochasticNet
 
@@ -129,10 +128,7 @@ def fit_gradient_posterior(
     plug_in, further = _halves(held_out, train, seed)
     reinitialise(model, settings.centre, settings.independent, seed)
     family = PriorFamily.around(model, scale=1.0, tune="layer")
-    with seeded(seed, "check"):
-        at_prior = StochasticNet(model, family.member([0] * family.group_count)).sample_model()
-    check_model(at_prior, train, has_logit_per_class=loss in LOSSES.values())
-    refuse_foreign_parameters(at_prior, train)
+    check_prior_draw(model, family, train, seed, has_logit_per_class=loss in LOSSES.values())
     objective = GradientObjective(model, train, loss, settings.covariance, seed)
     fit = fit_posterior(family, objective, train, settings, seed)
     net = StochasticNet(model, fit.posterior)
