@@ -6,6 +6,11 @@ from helpers import blobs, small_mlp
 
 import gradbound
 from gradbound import models
+from gradbound.fast import cuda_graph
+from gradbound.measure.examples import Examples
+from gradbound.measure.losses import nll
+from gradbound.measure.train import train
+from gradbound.settings import TrainSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 IMAGES = torch.rand(64, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(64) % 4
@@ -35,6 +40,18 @@ def test_training_agrees_with_the_cpu(gradbound_cli, out):
     out.rename(out.with_name("gpu"))
     gradbound_cli("prior=none", "device=cpu")
     assert on_gpu == pytest.approx(gradbound.load_results(out).train_loss[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("build", [models.mlp, models.cnn, models.resnet18])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_replayed_steps_equal_eager_ones(build, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    model, examples = build((3, 32, 32), 4, width=16).cuda(), Examples(*IMAGES).to("cuda")
+    settings = TrainSettings(epochs=3, batch_size=10, precision=precision)
+    assert cuda_graph.can_replay(model)
+    replayed = train(copy.deepcopy(model), examples, nll, settings, 0)
+    monkeypatch.setattr(cuda_graph, "EAGER_STEPS", 10**9)
+    assert replayed == pytest.approx(train(model, examples, nll, settings, 0), rel=1e-3)
 
 
 def test_a_certificate_made_on_the_gpu_verifies_on_the_cpu(tmp_path):

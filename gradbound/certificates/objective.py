@@ -26,7 +26,7 @@ class RiskObjective:
         self.local = find_local_parameters(model, names, examples.x)
         self.shared = [name for name in names if name not in self.local]
         self.network, self.n, self.bound, self.sharpness = (
-            fuse(model),
+            fuse(model, "training"),
             len(examples),
             bound,
             sharpness,

@@ -156,3 +156,23 @@ void input_gradient(int images, const float *weight, const float *dy, const uint
                    SIDE * CIN * sizeof(float));
     }
 }
+
+/* The transpose of input_gradient: the convolution without its bias, at the given winners. */
+void at_winners(int images, const float *x, const vec *weight, const uint8_t *winners, float *y) {
+#pragma omp parallel for
+    for (int64_t n = 0; n < images; n++) {
+        float padded[PADDED];
+        pad(x + n * SIDE * SIDE * CIN, padded);
+        for (int cell = 0; cell < CELLS; cell++)
+            for (int c = 0; c < COUT; c++) {
+                int64_t out = (n * CELLS + cell) * COUT + c;
+                const float *patch = padded + patch_start(cell, winners[out] % 4);
+                vec sum = {0};
+                UNROLL for (int v = 0; v < PATCH_VECTORS; v++)
+                    sum += weight[c * PATCH_VECTORS + v] * *(const vec *)(patch + patch_offset(v));
+                float total = 0;
+                UNROLL for (int lane = 0; lane < LANES; lane++) total += sum[lane];
+                y[out] = winners[out] < 4 ? total : 0;
+            }
+    }
+}

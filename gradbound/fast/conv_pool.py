@@ -2,22 +2,19 @@
 
 import ctypes
 import functools
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-log = logging.getLogger(__name__)
+from gradbound.fast.native import LANES, call, compile_kernel, on_cpu_in_float32, whole_vectors
+from gradbound.fast.winograd import convolve
 
-LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+# "probing" wants input gradients, "penalty" differentiates them again, "training" does neither.
+Use = Literal["training", "probing", "penalty"]
+WINOGRAD_FROM_CHANNEL_PAIRS = 100
 GRADIENT_SLICES = 8
 # The kernel keeps one padded image on each thread's stack.
 MAX_IMAGE_FLOATS = 65_536
@@ -27,37 +24,8 @@ MAX_IMAGE_FLOATS = 65_536
 def compiled_kernel(
     channels_in: int, channels_out: int, size: int, padding: int, side: int
 ) -> ctypes.CDLL | None:
-    """Compile for this processor. Nothing is kept on disk, as a cluster's nodes may differ."""
-    sizes = {
-        "CIN": channels_in,
-        "COUT": channels_out,
-        "SIZE": size,
-        "PAD": padding,
-        "SIDE": side,
-        "LANES": LANES,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        library = str(Path(folder) / "conv_pool.so")
-        command = [
-            *shlex.split(os.environ.get("CC", "cc")),
-            *("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"),
-            *(f"-D{name}={value}" for name, value in sizes.items()),
-            *(str(Path(__file__).with_suffix(".c")), "-o", library),
-        ]
-        try:
-            subprocess.run(command, check=True, capture_output=True)
-            return ctypes.CDLL(library)
-        except (OSError, subprocess.CalledProcessError) as error:
-            log.debug("The fused convolution is not available: %s", error)
-            return None
-
-
-def _call(function: Any, *arguments: int | Tensor) -> None:
-    function(*(a if isinstance(a, int) else ctypes.c_void_p(a.data_ptr()) for a in arguments))
-
-
-def _whole_vectors(values: Tensor) -> Tensor:
-    return functional.pad(values, (0, -values.shape[-1] % LANES)).contiguous()
+    sizes = {"CIN": channels_in, "COUT": channels_out, "SIZE": size, "PAD": padding, "SIDE": side}
+    return compile_kernel("conv_pool", **sizes, LANES=LANES)
 
 
 class _Fused(torch.autograd.Function):
@@ -70,38 +38,78 @@ class _Fused(torch.autograd.Function):
         x = x.contiguous()
         y = x.new_empty(len(x), side, side, len(weight))
         winners = torch.empty_like(y, dtype=torch.uint8)
-        packed = _whole_vectors(weight.permute(2, 3, 1, 0))
-        _call(kernel.forward, len(x), x, packed, _whole_vectors(bias), y, winners)
+        packed = whole_vectors(weight.permute(2, 3, 1, 0), LANES)
+        call(kernel.forward, len(x), x, packed, whole_vectors(bias, LANES), y, winners)
         ctx.save_for_backward(x, weight, winners)
         ctx.kernel = kernel
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, winners = ctx.saved_tensors
-        dy = dy.contiguous()
-        channels_out, channels_in, size = weight.shape[:3]
-        rows = _whole_vectors(weight.permute(0, 2, 3, 1).flatten(2))
         dx = dweight = dbias = None
         if ctx.needs_input_grad[0]:
-            dx = torch.empty_like(x)
-            _call(ctx.kernel.input_gradient, len(x), rows, dy, winners, dx)
+            dx = _InputGradient.apply(dy, weight, winners, ctx.kernel, x.shape)
         if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
-            drows = x.new_zeros(GRADIENT_SLICES, *rows.shape)
-            dbias = x.new_zeros(GRADIENT_SLICES, channels_out)
-            _call(ctx.kernel.weight_gradient, len(x), GRADIENT_SLICES, x, dy, winners, drows, dbias)
-            dweight = drows.sum(0)[..., : size * channels_in].unflatten(2, (size, channels_in))
-            dweight, dbias = dweight.permute(0, 3, 1, 2), dbias.sum(0)
+            dweight, dbias = _weight_gradient(ctx.kernel, x, dy, weight, winners)
         return dx, dweight, dbias, None, None
 
 
-def conv_relu_pool(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    """A square convolution, ReLU and 2×2 max-pooling. Differentiable once."""
+def _rows(weight: Tensor) -> Tensor:
+    return whole_vectors(weight.permute(0, 2, 3, 1).flatten(2), LANES)
+
+
+@once_differentiable
+def _weight_gradient(
+    kernel: ctypes.CDLL, x: Tensor, dy: Tensor, weight: Tensor, winners: Tensor
+) -> tuple[Tensor, Tensor]:
+    channels_out, channels_in, size = weight.shape[:3]
+    drows = x.new_zeros(GRADIENT_SLICES, *_rows(weight).shape)
+    dbias = x.new_zeros(GRADIENT_SLICES, channels_out)
+    call(kernel.weight_gradient, len(x), GRADIENT_SLICES, x, dy.contiguous(), winners, drows, dbias)
+    dweight = drows.sum(0)[..., : size * channels_in].unflatten(2, (size, channels_in))
+    return dweight.permute(0, 3, 1, 2), dbias.sum(0)
+
+
+class _InputGradient(torch.autograd.Function):
+    """Once the winners are known, the input gradient is bilinear in dy and the weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        dy: Tensor,
+        weight: Tensor,
+        winners: Tensor,
+        kernel: ctypes.CDLL,
+        shape: torch.Size,
+    ) -> Tensor:
+        dy, dx = dy.contiguous(), dy.new_empty(shape)
+        call(kernel.input_gradient, len(dx), _rows(weight), dy, winners, dx)
+        ctx.save_for_backward(dy, weight, winners)
+        ctx.kernel = kernel
+        return dx
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
+        dy, weight, winners = ctx.saved_tensors
+        ddx, ddy = ddx.contiguous(), torch.empty_like(dy)
+        call(ctx.kernel.at_winners, len(ddx), ddx, _rows(weight), winners, ddy)
+        return ddy, _weight_gradient(ctx.kernel, ddx, dy, weight, winners)[0], None, None, None
+
+
+def conv_relu_pool(
+    x: Tensor, weight: Tensor, bias: Tensor, padding: int, use: Use = "probing"
+) -> Tensor:
+    """A square convolution, ReLU and 2×2 max-pooling."""
+    if use != "penalty" and weight.shape[:2].numel() >= WINOGRAD_FROM_CHANNEL_PAIRS:
+        y = convolve(x, weight, bias, 1, padding, pool=True, exact_ties=use == "probing")
+        if y is not None:
+            return y
     side, size = x.shape[-1], weight.shape[-1]
     pooled_side = (side + 2 * padding - size + 1) // 2
     fits = (
-        all(t.device.type == "cpu" and t.dtype == torch.float32 for t in (x, weight, bias))
+        on_cpu_in_float32(x, weight, bias)
         and x.shape[1:] == (weight.shape[1], side, side)
         and pooled_side > 0
         and (side + 2 * padding) ** 2 * x.shape[1] <= MAX_IMAGE_FLOATS
@@ -117,13 +125,14 @@ def conv_relu_pool(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Ten
 class ConvReluPool(nn.Module):
     """Stands in for three layers, and shares the convolution's parameters."""
 
-    def __init__(self, conv: nn.Conv2d) -> None:
+    def __init__(self, conv: nn.Conv2d, use: Use = "probing") -> None:
         super().__init__()
         assert conv.bias is not None
         self.weight, self.bias, self.padding = conv.weight, conv.bias, int(conv.padding[0])
+        self.use = use
 
     def forward(self, x: Tensor) -> Tensor:
-        return conv_relu_pool(x, self.weight, self.bias, self.padding)
+        return conv_relu_pool(x, self.weight, self.bias, self.padding, self.use)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -148,7 +157,7 @@ def _is_block(layers: list[Any]) -> bool:
     )
 
 
-def fuse(model: nn.Module) -> nn.Module:
+def fuse(model: nn.Module, use: Use = "probing") -> nn.Module:
     """The same function with the same parameters and their names, its blocks fused."""
     if not is_plain(model, nn.Sequential):
         return model
@@ -158,7 +167,7 @@ def fuse(model: nn.Module) -> nn.Module:
     while position < len(layers):
         layer: Any = layers[position]
         is_block = _is_block(layers[position : position + 3])
-        fused.add_module(names[position], ConvReluPool(layer) if is_block else layer)
+        fused.add_module(names[position], ConvReluPool(layer, use) if is_block else layer)
         position += 3 if is_block else 1
     fused.training = model.training
     return fused

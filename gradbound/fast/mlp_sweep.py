@@ -44,14 +44,21 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = Fa
     return y.relu_() if relu else y
 
 
+def _packed(weight: Tensor) -> Tensor:
+    """In oneDNN's own layout, to which `dense` would otherwise convert it on every call."""
+    if _ONEDNN and weight.is_cpu and weight.dtype == torch.float32:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
+    return weight
+
+
 class MlpSweep:
     """`layers` hold the standard-normal draw, and `stds` are the values of σ."""
 
     def __init__(
         self, layers: list[nn.Linear], stds: Sequence[float], loss: Loss, covariance: Covariance
     ) -> None:
-        self.weights = [layer.weight.detach() for layer in layers]
-        self.transposed = [weight.T.contiguous() for weight in self.weights]
+        self.weights = [_packed(layer.weight.detach()) for layer in layers]
+        self.transposed = [_packed(layer.weight.detach().T) for layer in layers]
         self.biases = [layer.bias.detach() for layer in layers]
         self.stds, self.loss, self.covariance = stds, loss, covariance
 

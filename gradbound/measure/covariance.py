@@ -10,6 +10,9 @@ from gradbound.checks import COVARIANCE
 from gradbound.errors import DataError
 from gradbound.measure.examples import Examples
 
+# Up to here, a product with every class costs less than copying each example's own variances.
+FEW_CLASSES = 16
+
 
 class Covariance(Protocol):
     def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
@@ -35,7 +38,10 @@ class Diagonal:
     variances: Tensor
 
     def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
-        return torch.linalg.vecdot(gradients.square(), self.variances.to(gradients)[labels])
+        squares, variances = gradients.square(), self.variances.to(gradients)
+        if len(variances) > FEW_CLASSES:
+            return torch.linalg.vecdot(squares, variances[labels])
+        return (squares @ variances.T).gather(1, labels[:, None])[:, 0]
 
     def largest_variance(self) -> float:
         return float(self.variances.max())

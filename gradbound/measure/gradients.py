@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradbound.bounds.draws import Draw
 from gradbound.errors import ModelError
+from gradbound.fast.accelerate import accelerate
 from gradbound.fast.conv_pool import fuse
 from gradbound.measure.covariance import Covariance
 from gradbound.measure.examples import Examples
@@ -16,6 +17,8 @@ from gradbound.measure.inspection import private_copy
 from gradbound.measure.losses import LOSSES, Loss
 
 log = logging.getLogger(__name__)
+
+WIDE_CHANNELS = 128
 
 
 def example_losses(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
@@ -34,13 +37,15 @@ def reduce_gradients(
     # Squares of gradients as small as 1e-30 or as large as 1e30 would leave float32's range.
     size = gradients.abs().amax(1, keepdim=True).clamp_min(torch.finfo(gradients.dtype).tiny)
     unit = gradients / size
-    squares = torch.stack([covariance.quadratic(unit, labels), torch.linalg.vecdot(unit, unit)])
+    squares = torch.stack([covariance.quadratic(unit, labels), unit.norm(dim=1).square()])
     return torch.cat([losses.detach().double()[None], squares * (scale * size.double().T) ** 2])
 
 
-def in_chunks(examples: Examples, measure: Callable[[Examples], Tensor]) -> np.ndarray:
+def in_chunks(
+    examples: Examples, measure: Callable[[Examples], Tensor], size: int | None = None
+) -> np.ndarray:
     """Joins the chunks' results along the last axis. Out of memory, the chunk is halved."""
-    size = examples.chunk_size
+    size = size or examples.chunk_size
     while True:
         try:
             return torch.cat([measure(chunk) for chunk in examples.chunks(size)], -1).cpu().numpy()
@@ -77,12 +82,20 @@ def _measure_chunk(
     return reduce_gradients(losses, gradients, chunk.y, covariance)
 
 
+def _chunk_size(model: nn.Module, examples: Examples) -> int:
+    """A first layer of many channels makes the activations far larger than the inputs."""
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    wide = first is not None and first.out_channels >= WIDE_CHANNELS
+    return examples.chunk_size // 4 if wide else examples.chunk_size
+
+
 def measure_draw(
     model: nn.Module, examples: Examples, loss: Loss, covariance: Covariance | None
 ) -> Draw:
     """At the model's weights, in its present mode. Without a covariance, the losses only."""
-    network = fuse(model)
-    rows = in_chunks(examples, lambda chunk: _measure_chunk(network, chunk, loss, covariance))
+    network = accelerate(model, len(examples)) if covariance is None else fuse(model)
+    size = _chunk_size(model, examples)
+    rows = in_chunks(examples, lambda chunk: _measure_chunk(network, chunk, loss, covariance), size)
     if not np.isfinite(rows).all() and examples.x.dtype != torch.float64:
         precise = private_copy(model).double()
         rows = in_chunks(examples, lambda c: _measure_chunk(precise, c.double(), loss, covariance))

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from gradbound.fast.accelerate import accelerate
+
 NORMALISATIONS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -38,7 +40,7 @@ def calibrate(model: nn.Module, x: Tensor) -> None:
         layer.momentum = 1.0
         layer.train()
     if layers:
-        model(x.clone())
+        accelerate(model, len(x))(x.clone())
     model.eval()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -15,7 +15,12 @@ from gradbound.files import Artifact
 from gradbound.measure.covariance import Covariance, measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import checked_draw, in_chunks, measure_draw
-from gradbound.measure.inspection import check_model, private_copy, refuse_foreign_parameters
+from gradbound.measure.inspection import (
+    CHECKED_EXAMPLES,
+    check_model,
+    private_copy,
+    refuse_foreign_parameters,
+)
 from gradbound.measure.layers import (
     calibrate,
     drawn_parameters,
@@ -30,6 +35,8 @@ from gradbound.settings import PriorSettings
 BLOCK_DRAWS = 32
 AUTO_COMPARE_UP_TO_COORDINATES = 4096
 COMPARED_EXAMPLES = 500
+# Enough examples for one draw of a small net to fill a GPU.
+GPU_MLP_CHUNK = 16_384
 
 
 def draw_blocks(draws: int) -> list[range]:
@@ -58,14 +65,8 @@ class PriorProber:
         self.examples, self.labels = data.take(chosen), labels[chosen]
         order = torch.randperm(len(data), generator=torch_generator(seed, "calibration"))
         self.calibration = data.take(order[: settings.calibration_examples]).x
+        self._covariance = cache(partial(measure_covariance, examples=data))
         self.covariance = self._covariance(settings.covariance) if settings.gradients else None
-
-    def _covariance(self, mode: str | float) -> Covariance:
-        return measure_covariance(mode, self.data)
-
-    @cached_property
-    def _compared(self) -> tuple[Covariance, Covariance]:
-        return self._covariance("full"), self._covariance("diagonal")
 
     def _noise(self, draw: int) -> list[torch.Tensor]:
         generator = torch_generator(self.seed, "prior", draw)
@@ -79,7 +80,10 @@ class PriorProber:
             parameter.copy_(values * math.sqrt(variance))
         return self.model
 
-    def model_at(self, variance: float | None, draw: int) -> nn.Module:
+    def model_at(
+        self, variance: float | None, draw: int, calibration: int | None = None
+    ) -> nn.Module:
+        """`calibration` limits the examples that calibrate BatchNorm."""
         if variance is None:
             assert self.build is not None
             with seeded(self.seed, "prior", draw):
@@ -87,7 +91,7 @@ class PriorProber:
         else:
             model = self._set_gaussian(self._noise(draw), variance)
         if self.settings.batchnorm == "calibrated":
-            calibrate(model, self.calibration)
+            calibrate(model, self.calibration[:calibration])
         return model
 
     def _measure(self, variance: float | None, draw: int, covariance: Covariance | None) -> Draw:
@@ -100,7 +104,8 @@ class PriorProber:
         if not (fast and layers and self.covariance):
             return [self._measure(variance, draw, self.covariance) for variance in variances]
         self._set_gaussian(self._noise(draw), 1.0)
-        results = in_chunks(self.examples, MlpSweep(layers, stds, self.loss, self.covariance))
+        sweep = MlpSweep(layers, stds, self.loss, self.covariance)
+        results = in_chunks(self.examples, sweep, GPU_MLP_CHUNK if self.data.x.is_cuda else None)
         return [
             checked_draw(rows)
             if np.isfinite(rows).all()
@@ -108,26 +113,26 @@ class PriorProber:
             for variance, rows in zip(variances, results, strict=True)
         ]
 
-    def _full_over_diagonal(self, variance: float | None) -> float | None:
+    def _full_over_diagonal(self, variance: float | None, first: Draw) -> float | None:
         """The ratio of G under the two covariances, at the first draw."""
         wanted = self.settings.compare_full
         if wanted == "auto":
             measurable = np.unique(self.data.y.cpu(), return_counts=True)[1].min() > 1
             wanted = bool(measurable) and self.data.x[0].numel() <= AUTO_COMPARE_UP_TO_COORDINATES
-        if not (wanted and self.settings.gradients):
+        if not wanted or first.s is None:
             return None
-        sample = self.examples.take(proportional_subset(self.labels, COMPARED_EXAMPLES, self.seed))
-        model = self.model_at(variance, 0)
-        full, diagonal = (
-            float(np.mean(measure_draw(model, sample, self.loss, covariance).s))  # type: ignore
-            for covariance in self._compared
-        )
+        rows = proportional_subset(self.labels, COMPARED_EXAMPLES, self.seed)
+        model, known = self.model_at(variance, 0), {self.settings.covariance: first.s[rows]}
+        for mode in {"full", "diagonal"} - set(known):
+            draw = measure_draw(model, self.examples.take(rows), self.loss, self._covariance(mode))
+            known[mode] = draw.s  # type: ignore
+        full, diagonal = float(known["full"].mean()), float(known["diagonal"].mean())
         return full / diagonal if diagonal > 0 else None
 
     def probe(self, variances: Sequence[float | None], draws: range) -> list[Artifact]:
         """One block of draws for each variance. The variances share each draw's noise."""
         with full_precision(), torch.no_grad():
-            model = self.model_at(variances[0], draws[0])
+            model = self.model_at(variances[0], draws[0], CHECKED_EXAMPLES)
             check_model(model, self.examples, has_logit_per_class=self.loss in LOSSES.values())
             refuse_foreign_parameters(model, self.examples)
             swept = [self._sweep(variances, draw) for draw in progress(draws, "probing", "draw")]
@@ -140,7 +145,9 @@ class PriorProber:
                     self.labels,
                     {
                         "largest_variance": largest,
-                        "full_over_diagonal": self._full_over_diagonal(variance) if first else None,
+                        "full_over_diagonal": self._full_over_diagonal(variance, block[0])
+                        if first
+                        else None,
                     },
                 )
                 for variance, block in zip(variances, zip(*swept, strict=True), strict=True)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gradbound.fast.conv_pool import fuse
+from gradbound.fast.accelerate import accelerate
+from gradbound.fast.cuda_graph import Replayed, Step, can_replay
 from gradbound.files import Artifact
 from gradbound.measure.examples import Examples
-from gradbound.measure.losses import Loss
+from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import (
     eval_mode,
     full_precision,
@@ -33,7 +34,7 @@ class Score:
 def evaluate(model: nn.Module, examples: Examples, loss: Loss) -> Score:
     totals = torch.zeros(2, dtype=torch.float64, device=examples.x.device)
     with eval_mode(model), full_precision():
-        network = fuse(model)
+        network = accelerate(model, len(examples))
         for chunk in examples.chunks(examples.chunk_size):
             logits = network(chunk.x).double()
             totals[0] += loss(logits, chunk.y).sum()
@@ -75,20 +76,28 @@ def train(
     )
     history = _restore(model, optimiser, resume_from) if resume_from else []
     reduced = settings.precision == "bfloat16"
-    network = (model if reduced else fuse(model)).train()
+    model.train()
+    network = model if reduced else accelerate(model, settings.epochs * len(examples))
     device = examples.x.device
+
+    def sgd_step(x: Tensor, y: Tensor) -> Tensor:
+        optimiser.zero_grad()
+        # A CUDA graph cannot hold autocast's cache.
+        with torch.autocast(device.type, torch.bfloat16, enabled=reduced, cache_enabled=False):
+            logits = network(x)
+        batch_loss = loss(logits.float(), y).mean()
+        batch_loss.backward()
+        optimiser.step()
+        return batch_loss.detach()
+
+    replays = can_replay(model) and loss in LOSSES.values()
+    step: Step = Replayed(sgd_step, settings.batch_size) if replays else sgd_step
     for epoch in progress(range(len(history), settings.epochs), "training", "epoch"):
         total = torch.zeros((), dtype=torch.float64, device=device)
         order = torch_generator(seed, "order", epoch)
         with seeded(seed, "dropout", epoch):
             for batch in examples.shuffled_batches(settings.batch_size, order):
-                with torch.autocast(device.type, torch.bfloat16, enabled=reduced):
-                    logits = network(batch.x)
-                batch_loss = loss(logits.float(), batch.y).mean()
-                optimiser.zero_grad()
-                batch_loss.backward()
-                optimiser.step()
-                total.add_(batch_loss.detach(), alpha=len(batch))
+                total.add_(step(batch.x, batch.y), alpha=len(batch))
         history.append(total.item() / len(examples))
         if not math.isfinite(history[-1]):
             break

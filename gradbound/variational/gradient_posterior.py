@@ -13,6 +13,7 @@ from gradbound.bounds.posterior_gradient import PosteriorMeasurement, lambda_gri
 from gradbound.bounds.terms import Sample
 from gradbound.data.split import proportional_subset
 from gradbound.errors import DataError
+from gradbound.fast.conv_pool import fuse
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
@@ -36,7 +37,7 @@ class GradientObjective:
     def __init__(
         self, model: nn.Module, train: Examples, loss: Loss, covariance: str | float, seed: int
     ) -> None:
-        self.model, self.loss, self.m = model, loss, len(train)
+        self.model, self.loss, self.m = fuse(model, "penalty"), loss, len(train)
         size = PENALTY_COVARIANCE_FLOATS // train.x[0].numel()
         labels = train.y.cpu().numpy()
         size = max(size, math.ceil(3 * len(train) / np.unique(labels, return_counts=True)[1].min()))
@@ -85,9 +86,10 @@ class GradientFit:
 def _expected_loss(net: StochasticNet, examples: Examples, loss: Loss) -> float:
     """Over exactly these examples, with a fresh draw for each block of them."""
     total = torch.zeros((), dtype=torch.float64, device=examples.x.device)
+    network = fuse(net.model, "training")
     for _ in range(LOSS_PASSES):
         for block in examples.shuffled_batches(LOSS_BLOCK, torch.default_generator):
-            total += loss(functional_call(net.model, net.q.draw(), (block.x,)), block.y).sum()
+            total += loss(functional_call(network, net.q.draw(), (block.x,)), block.y).sum()
     return float(total) / (LOSS_PASSES * len(examples))
 
 

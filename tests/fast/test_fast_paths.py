@@ -38,6 +38,7 @@ def outputs_and_gradients(model, x):
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_fused_block_matches_float64_autograd(shape, lanes, monkeypatch):
     monkeypatch.setattr(conv_pool, "LANES", lanes)
+    monkeypatch.setattr(conv_pool, "WINOGRAD_FROM_CHANNEL_PAIRS", math.inf)
     monkeypatch.setattr(conv_pool, "compiled_kernel", conv_pool.compiled_kernel.__wrapped__)
     if conv_pool.compiled_kernel(1, 1, 1, 0, 2) is None:
         pytest.skip("no C compiler with OpenMP")
@@ -47,6 +48,22 @@ def test_fused_block_matches_float64_autograd(shape, lanes, monkeypatch):
     expected = outputs_and_gradients(copy.deepcopy(model).double(), x.double())
     found = outputs_and_gradients(conv_pool.fuse(model), x)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gradient_penalty_through_fused_blocks_matches_float64_autograd():
+    model, x = (
+        models.convnet((3, 17, 17), 4, channels=(5, 9), kernel_size=3),
+        torch.rand(6, 3, 17, 17),
+    )
+
+    def penalty_gradients(network, x):
+        loss = LOSSES["nll"](network(x.requires_grad_()), torch.arange(6) % 4).sum()
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(1e3 * gradient.square().sum(), list(network.parameters()))
+
+    expected = penalty_gradients(copy.deepcopy(model).double(), x.double())
+    found = penalty_gradients(conv_pool.fuse(model, "penalty"), x)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 def test_fused_block_spreads_nan_and_ignores_the_thread_count():
@@ -86,7 +103,9 @@ def test_lookalikes_keep_the_general_path():
 def test_prior_sweep_matches_float64_autograd(build, depth, loss):
     examples = Examples(torch.rand(40, 3, 16, 16), torch.arange(40) % 4)
     variances, settings = [1e-6, 1e-3, 1e-1], PriorSettings(compare_full=False)
-    prober = PriorProber(build((3, 16, 16), 4, depth, width=8), examples, LOSSES[loss], settings, 0)
+    prober = PriorProber(
+        build((3, 16, 16), 4, depth, width=12), examples, LOSSES[loss], settings, 0
+    )
     precise = prober.examples.double()
     for variance, found in zip(variances, prober.probe(variances, range(2)), strict=True):
         model = copy.deepcopy(prober.model_at(variance, 1)).double()

@@ -1,0 +1,99 @@
+"""A stand-in for a model that runs its convolutions and BatchNorms through the CPU kernels."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision.models.densenet import _DenseBlock, _DenseLayer, _Transition
+from torchvision.ops import Conv2dNormActivation
+
+from gradbound.fast.batchnorm import normalise
+from gradbound.fast.conv_pool import fuse, is_plain
+from gradbound.fast.winograd import convolve
+from gradbound.models.cifar_nets import Inception
+from gradbound.models.resnet import Block, PreActBlock, Projection
+
+# Weights times examples. Each shape of layer takes about a second to compile.
+WORK_THAT_REPAYS_COMPILING = 10**9
+CHAINS = (nn.Sequential, Conv2dNormActivation, _Transition)
+# Modules known to do nothing with their children but call them. Others are left as they are.
+CONTAINERS = (*CHAINS, nn.ModuleList, Block, PreActBlock, Inception, _DenseBlock, _DenseLayer)
+
+
+class Convolution(nn.Module):
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        stride = 2 if isinstance(layer, Projection) else layer.stride[0]
+        y = convolve(x, layer.weight, layer.bias, stride, int(layer.padding[0]))
+        return layer(x) if y is None else y
+
+
+class Normalisation(nn.Module):
+    def __init__(self, layer: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.layer, self.relu = layer, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normalise(self.layer, x, relu=self.relu)
+
+
+class Residual(nn.Module):
+    """A `Block` whose last BatchNorm also adds the shortcut and applies the ReLU."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.body, self.last, self.shortcut = block.body[:-1], block.body[-1].layer, block.shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = None if self.shortcut is None else self.shortcut(x)
+        return normalise(self.last, self.body(x), residual, relu=True)
+
+
+def _gains(conv: Any) -> bool:
+    """A plain 1×1 convolution is one matrix product already."""
+    return is_plain(conv, Projection) or (
+        is_plain(conv, nn.Conv2d)
+        and (conv.kernel_size, conv.dilation, conv.groups) == ((3, 3), (1, 1), 1)
+        and conv.stride in ((1, 1), (2, 2))
+        and conv.padding in ((0, 0), (1, 1))
+        and conv.padding_mode == "zeros"
+    )
+
+
+def _absorb_relus(layers: dict[str, Any]) -> None:
+    for before, after in zip(list(layers), list(layers)[1:], strict=False):
+        if isinstance(layers[before], Normalisation) and is_plain(layers[after], nn.ReLU):
+            layers[before].relu, layers[after] = True, nn.Identity()
+
+
+def _stand_in(module: Any) -> nn.Module:
+    if _gains(module):
+        return Convolution(module)
+    if is_plain(module, nn.BatchNorm2d):
+        return Normalisation(module)
+    if not any(is_plain(module, kind) for kind in CONTAINERS):
+        return module
+    replica: Any = copy.copy(fuse(module, "training"))
+    replica._modules = {
+        name: None if child is None else _stand_in(child)
+        for name, child in replica._modules.items()
+    }
+    if isinstance(module, (*CHAINS, _DenseLayer)):
+        _absorb_relus(replica._modules)
+    ends_in_norm = isinstance(module, Block) and isinstance(replica.body[-1], Normalisation)
+    return Residual(replica) if ends_in_norm else replica
+
+
+def accelerate(model: nn.Module, examples: int) -> nn.Module:
+    """The same function of the same parameters and buffers, for training or for losses alone.
+
+    `examples` is how many it will see. Not for input gradients: rounding would break the exact
+    ties and zeros that flat images give.
+    """
+    weights = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
+    repays = weights * examples >= WORK_THAT_REPAYS_COMPILING
+    return _stand_in(model) if repays else fuse(model, "training")

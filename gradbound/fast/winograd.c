@@ -1,0 +1,342 @@
+/* A float32 convolution by minimal filtering (Lavin and Gray 2016), channels last.
+ *
+ * Each TILE x TILE patch of the output is A'[(G w G') * (B' x B)]A, where * multiplies point by
+ * point and sums over the input channels: one matrix product for each of POINTS x POINTS points.
+ * The backward pass applies the same maps, transposed. With POOL, ReLU and 2x2 max-pooling follow.
+ *
+ * winograd.py defines the matrices and all sizes, so zeros fold away and sums stay in registers.
+ */
+#include <stdint.h>
+#include <string.h>
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t mask __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
+typedef int8_t bytes __attribute__((vector_size(LANES)));
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+/* Strides of a large power of two would map to a few sets of the cache. */
+#define SKEWED(vectors) ((vectors) % 16 ? (vectors) : (vectors) + 2)
+
+enum {
+    IN = CEIL(CIN, LANES), OUT = CEIL(COUT, LANES),         /* vectors in a pixel */
+    OUT_SIDE = ((SIDE + 2 * PAD - SIZE) / STRIDE + 1) >> POOL,
+    OUT_TILE = TILE >> POOL,
+    ACROSS = CEIL(OUT_SIDE, OUT_TILE), TILES = ACROSS * ACROSS, /* tiles in an image */
+    SPAN = (TILE - 1) * STRIDE + SIZE,                      /* input pixels across a tile */
+    WIDE = MAX((ACROSS - 1) * TILE * STRIDE + SPAN, SIDE + PAD),
+    PITCH = SKEWED(WIDE * IN), PADDED = WIDE * PITCH,       /* the zero-padded image */
+    IN_ROW = SKEWED(IN), OUT_ROW = SKEWED(OUT),             /* one tile at one point */
+    IN_POINT = SKEWED(BLOCK * IN_ROW), OUT_POINT = SKEWED(BLOCK * OUT_ROW),
+    WEIGHT_POINT = SKEWED(LANES * IN * OUT),
+    ALL = POINTS * POINTS, WEIGHTS = ALL * WEIGHT_POINT,
+};
+
+static const float B[POINTS][SPAN] = INPUT_MATRIX, G[POINTS][SIZE] = WEIGHT_MATRIX,
+                   A[POINTS][TILE] = OUTPUT_MATRIX;
+
+/* What one thread works in. It takes BLOCK tiles at a time. */
+typedef struct {
+    vec image[PADDED], dimage[PADDED], inputs[ALL * IN_POINT], outputs[ALL * OUT_POINT];
+} Scratch;
+
+int scratch_floats(void) { return sizeof(Scratch) / sizeof(float); }
+int weight_floats(void) { return WEIGHTS * LANES; }
+
+/* to = m from, or m' from if `back`, for a matrix m of POINTS x side. */
+INLINE void map_line(const float *m, int side, int back, const vec *from, int from_step, vec *to,
+                     int to_step, int add) {
+    const int inputs = back ? POINTS : side, outputs = back ? side : POINTS;
+    vec line[MAX(POINTS, SPAN)];
+    UNROLL for (int i = 0; i < inputs; i++) line[i] = from[i * from_step];
+    UNROLL for (int o = 0; o < outputs; o++) {
+        vec sum = add ? to[o * to_step] : -(vec){0};
+        UNROLL for (int i = 0; i < inputs; i++) {
+            float factor = back ? m[i * side + o] : m[o * side + i];
+            if (factor != 0) sum += factor * line[i];
+        }
+        to[o * to_step] = sum;
+    }
+}
+
+/* points = m square m'. */
+INLINE void to_points(const float *m, int side, const vec *square, int row, int column,
+                      vec *points, int point) {
+    vec half[POINTS * SPAN];
+    UNROLL for (int c = 0; c < side; c++)
+        map_line(m, side, 0, square + c * column, row, half + c, side, 0);
+    UNROLL for (int r = 0; r < POINTS; r++)
+        map_line(m, side, 0, half + r * side, 1, points + r * POINTS * point, point, 0);
+}
+
+/* square = m' points m, or += if `add`. */
+INLINE void from_points(const float *m, int side, const vec *points, int point, vec *square,
+                        int row, int column, int add) {
+    vec half[POINTS * SPAN];
+    UNROLL for (int r = 0; r < POINTS; r++)
+        map_line(m, side, 1, points + r * POINTS * point, point, half + r * side, 1, 0);
+    UNROLL for (int c = 0; c < side; c++)
+        map_line(m, side, 1, half + c, side, square + c * column, row, add);
+}
+
+/* c (+)= a b for `rows` x `width` vectors, at most twelve, which stay in registers. */
+INLINE void product(int rows, int width, int depth, const float *a, int a_row, int a_step,
+                    const vec *b, int b_row, vec *c, int c_row, int add) {
+    vec sum[12];
+    UNROLL for (int i = 0; i < rows * width; i++) sum[i] = (vec){0};
+    _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step, b += b_row) {
+        vec line[3];
+        UNROLL for (int v = 0; v < width; v++) line[v] = b[v];
+        UNROLL for (int r = 0; r < rows; r++) {
+            float factor = a[r * a_row];
+            UNROLL for (int v = 0; v < width; v++) sum[r * width + v] += factor * line[v];
+            __asm__ volatile("" ::: "memory"); /* or GCC loads ahead, and runs out of registers */
+        }
+    }
+    UNROLL for (int i = 0; i < rows * width; i++) {
+        vec *target = c + i / width * c_row + i % width;
+        if (add) sum[i] += *target;
+        *target = sum[i];
+    }
+}
+
+/* A matrix of weights is stored in panels of two vectors' width. The last takes an odd one. */
+#define LAST_PANEL(vectors) ((vectors) == 1 ? 1 : 2 + (vectors) % 2)
+#define EACH_PANEL(vectors, statement)                                       \
+    do {                                                                     \
+        int first = 0;                                                       \
+        for (const int width = 2; first < (vectors) - LAST_PANEL(vectors); first += 2) statement; \
+        const int width = LAST_PANEL(vectors);                               \
+        statement;                                                           \
+    } while (0)
+
+/* to = from weights, at one point. Rows past `tiles` are computed from stale values and unused. */
+INLINE void multiply(int tiles, int depth, int vectors, const vec *from, int from_row,
+                     const vec *weights, vec *to, int to_row) {
+    EACH_PANEL(vectors, ROLLED for (int t = 0; t < tiles; t += 12 / width)
+        product(12 / width, width, depth, (const float *)(from + t * from_row), from_row * LANES, 1,
+                weights + first * depth, width, to + t * to_row + first, to_row, 0));
+}
+
+/* One panel of dweights += inputs' doutputs. */
+INLINE void add_panel(int tiles, int width, const float *inputs, const vec *doutputs, vec *dweights,
+                      int add) {
+    const int rows = 12 / width, whole = CIN / rows * rows;
+    ROLLED for (int k = 0; k < whole; k += rows)
+        product(rows, width, tiles, inputs + k, 1, IN_ROW * LANES, doutputs, OUT_ROW,
+                dweights + k * width, width, add);
+    if (whole < CIN)
+        product(CIN - whole, width, tiles, inputs + whole, 1, IN_ROW * LANES, doutputs, OUT_ROW,
+                dweights + whole * width, width, add);
+}
+
+/* Where vector v of row k lies among the panels. */
+INLINE int in_panels(int depth, int vectors, int k, int v) {
+    int last = vectors - LAST_PANEL(vectors), first = MIN(v / 2 * 2, last);
+    return first * depth + k * (first == last ? LAST_PANEL(vectors) : 2) + v - first;
+}
+
+/* taps: [SIZE][SIZE][depth][vectors]. Eight rows at a time fill whole lines of the cache. */
+static void transform_weights(int depth, int vectors, const vec *taps, vec *weights) {
+#pragma omp for
+    for (int start = 0; start < depth; start += 8)
+        for (int v = 0; v < vectors; v++)
+            for (int k = start; k < MIN(start + 8, depth); k++)
+                to_points(*G, SIZE, taps + k * vectors + v, SIZE * depth * vectors, depth * vectors,
+                          weights + in_panels(depth, vectors, k, v), WEIGHT_POINT);
+}
+
+INLINE int padded_pixel(int pixel) { return (pixel / SIDE + PAD) * PITCH + (pixel % SIDE + PAD) * IN; }
+INLINE int tile_start(int tile) { return TILE * STRIDE * (tile / ACROSS * PITCH + tile % ACROSS * IN); }
+
+/* Asks for the part of a tensor that a later tile needs. The hardware does not foresee tiles. */
+INLINE void prefetch(const float *tensor, int64_t tile, int image_floats, int tiles_ahead) {
+    const int share = CEIL(image_floats, TILES);
+    tile += tiles_ahead;
+    uintptr_t at = (uintptr_t)tensor + 4 * (tile / TILES * image_floats + tile % TILES * share);
+    if (share <= 4096) for (int i = 0; i < 4 * share; i += 64) __builtin_prefetch((const void *)(at + i));
+}
+
+static void transform_inputs(const float *x, int64_t start, int tiles, Scratch *own) {
+    for (int t = 0; t < tiles; t++) {
+        int tile = (start + t) % TILES;
+        const float *image = x + (start + t) / TILES * SIDE * SIDE * CIN;
+        for (int row = 0; row < SIDE && tile == 0; row++)
+            for (int column = 0; column < SIDE; column++, image += CIN)
+                memcpy(own->image + padded_pixel(row * SIDE) + column * IN, image, CIN * sizeof(float));
+        prefetch(x, start + t, SIDE * SIDE * CIN, TILES);
+        for (int v = 0; v < IN; v++)
+            to_points(*B, SPAN, own->image + tile_start(tile) + v, PITCH, IN,
+                      own->inputs + t * IN_ROW + v, IN_POINT);
+    }
+}
+
+/* The index in the output of pixel (row, column) of a tile, or -1 beyond the image's edge. */
+INLINE int64_t output_pixel(int64_t tile, int row, int column) {
+    row += tile % TILES / ACROSS * OUT_TILE, column += tile % ACROSS * OUT_TILE;
+    if (OUT_SIDE % OUT_TILE && MAX(row, column) >= OUT_SIDE) return -1;
+    return (tile / TILES * OUT_SIDE + row) * OUT_SIDE + column;
+}
+
+/* Copies vector v of a pixel, of which the last may be short. */
+INLINE void copy_channels(void *to, const void *from, int v) {
+    if (COUT % LANES && v == OUT - 1) memcpy(to, from, COUT % LANES * sizeof(float));
+    else memcpy(to, from, sizeof(vec));
+}
+
+INLINE int corner_of(int row, int column, int corner) {
+    return (2 * row + corner / 2) * TILE + 2 * column + corner % 2;
+}
+
+static void write_tile(int64_t tile, const vec *outputs, const vec *bias, float *y, bytes *winners) {
+    prefetch(y, tile, OUT_SIDE * OUT_SIDE * COUT, 2 * ACROSS);
+    ROLLED for (int v = 0; v < OUT; v++) {
+        vec patch[TILE * TILE];
+        from_points(*A, TILE, outputs + v, OUT_POINT, patch, TILE, 1, 0);
+        UNROLL for (int i = 0; i < OUT_TILE * OUT_TILE; i++) {
+            int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE);
+            if (OUT_SIDE % OUT_TILE && pixel < 0) continue;
+#if POOL
+            vec value = {0};
+            mask winner = (mask){0} + 4; /* the winning corner, or 4 where ReLU is off */
+            UNROLL for (int corner = 0; corner < 4; corner++) {
+                vec rival = patch[corner_of(i / OUT_TILE, i % OUT_TILE, corner)] + bias[v];
+                mask wins = (rival > value) | (rival != rival); /* first of ties; NaN spreads */
+                value = (vec)(((mask)rival & wins) | ((mask)value & ~wins));
+                winner = (corner & wins) | (winner & ~wins);
+            }
+            winners[pixel * OUT + v] = __builtin_convertvector(__builtin_convertvector(winner, shorts), bytes);
+#else
+            vec value = patch[i] + bias[v];
+#endif
+            copy_channels(y + pixel * COUT + v * LANES, &value, v);
+        }
+    }
+}
+
+/* `end` is the end of dy: short vectors are read whole, which is faster, except there. */
+static void read_tile(int64_t tile, const float *dy, const float *end, const bytes *winners,
+                      vec *doutputs, vec *dbias) {
+    prefetch(dy, tile, OUT_SIDE * OUT_SIDE * COUT, 2 * ACROSS);
+    ROLLED for (int v = 0; v < OUT; v++) {
+        vec patch[TILE * TILE], total = {0};
+        UNROLL for (int i = 0; i < OUT_TILE * OUT_TILE; i++) {
+            int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE);
+            int inside = OUT_SIDE % OUT_TILE == 0 || pixel >= 0;
+            const float *from = dy + (inside ? pixel * COUT + v * LANES : 0);
+            vec value = {0};
+            if (inside && (COUT % LANES == 0 || end - from >= LANES)) value = *(const vec *)from;
+            else if (inside) for (int c = 0; c < end - from; c++) value[c] = from[c];
+#if POOL
+            bytes packed = inside ? winners[pixel * OUT + v] : (bytes){0};
+            mask winner = __builtin_convertvector(__builtin_convertvector(packed, shorts), mask);
+            UNROLL for (int corner = 0; corner < 4; corner++)
+                patch[corner_of(i / OUT_TILE, i % OUT_TILE, corner)] = (vec)((mask)value & (winner == corner));
+            total += (vec)((mask)value & (winner < 4));
+#else
+            total += patch[i] = value;
+#endif
+        }
+        dbias[v] += total;
+        to_points(*A, TILE, patch, TILE, 1, doutputs + v, OUT_POINT);
+    }
+}
+
+static void add_input_gradients(float *dx, int64_t start, int tiles, Scratch *own) {
+    for (int t = 0; t < tiles; t++) {
+        int tile = (start + t) % TILES;
+        prefetch(dx, start + t, SIDE * SIDE * CIN, TILES / 2);
+        if (tile == 0) memset(own->dimage, 0, sizeof own->dimage);
+        for (int v = 0; v < IN; v++)
+            from_points(*B, SPAN, own->inputs + t * IN_ROW + v, IN_POINT,
+                        own->dimage + tile_start(tile) + v, PITCH, IN, 1);
+        float *image = dx + (start + t) / TILES * SIDE * SIDE * CIN;
+        for (int row = 0; row < SIDE && tile == TILES - 1; row++)
+            for (int column = 0; column < SIDE; column++, image += CIN)
+                memcpy(image, own->dimage + padded_pixel(row * SIDE) + column * IN, CIN * sizeof(float));
+    }
+}
+
+/* Each of `slices` threads takes a run of whole images. */
+INLINE int64_t first_tile(int images, int slices, int slice) {
+    return (int64_t)images * slice / slices * TILES;
+}
+
+#if !BACKWARD
+/* taps: [SIZE][SIZE][CIN][OUT]. `weights` is room for their transform. */
+void forward(int images, int slices, const float *x, const vec *taps, const vec *bias,
+             vec *weights, Scratch *scratch, float *y, bytes *winners) {
+#pragma omp parallel
+    {
+        transform_weights(CIN, OUT, taps, weights);
+#pragma omp for nowait
+        for (int slice = 0; slice < slices; slice++) {
+            Scratch *own = scratch + slice;
+            memset(own->image, 0, sizeof own->image);
+            int64_t end = first_tile(images, slices, slice + 1);
+            for (int64_t start = first_tile(images, slices, slice); start < end; start += BLOCK) {
+                int tiles = MIN(BLOCK, end - start);
+                transform_inputs(x, start, tiles, own);
+                ROLLED for (int p = 0; p < ALL; p++)
+                    multiply(tiles, CIN, OUT, own->inputs + p * IN_POINT, IN_ROW,
+                             weights + p * WEIGHT_POINT, own->outputs + p * OUT_POINT, OUT_ROW);
+                for (int t = 0; t < tiles; t++)
+                    write_tile(start + t, own->outputs + t * OUT_ROW, bias, y, winners);
+            }
+        }
+    }
+}
+#else
+/* Sums the slices' dweights into the first, and maps them back to dtaps: [SIZE][SIZE][CIN][OUT]. */
+static void gather_weight_gradient(int slices, vec *dweights, vec *dtaps) {
+#pragma omp for
+    for (int i = 0; i < WEIGHTS; i++)
+        for (int64_t slice = 1; slice < slices; slice++) dweights[i] += dweights[slice * WEIGHTS + i];
+#pragma omp for nowait
+    for (int start = 0; start < CIN; start += 8)
+        for (int v = 0; v < OUT; v++)
+            for (int k = start; k < MIN(start + 8, CIN); k++)
+                from_points(*G, SIZE, dweights + in_panels(CIN, OUT, k, v), WEIGHT_POINT,
+                            dtaps + k * OUT + v, SIZE * CIN * OUT, CIN * OUT, 0);
+}
+
+/* taps: [SIZE][SIZE][COUT][IN]. dbias: [slices][OUT]. dx and dtaps are null if not wanted. */
+void backward(int images, int slices, const float *x, const vec *taps, const float *dy,
+              const bytes *winners, vec *weights, vec *dweights, Scratch *scratch, float *dx,
+              vec *dtaps, vec *dbias) {
+    const float *dy_end = dy + (int64_t)images * OUT_SIDE * OUT_SIDE * COUT;
+#pragma omp parallel
+    {
+        if (dx) transform_weights(COUT, IN, taps, weights);
+#pragma omp for
+        for (int64_t slice = 0; slice < slices; slice++) {
+            Scratch *own = scratch + slice;
+            vec total[OUT] = {{0}};
+            memset(own->image, 0, sizeof own->image);
+            int64_t begin = first_tile(images, slices, slice), end = first_tile(images, slices, slice + 1);
+            for (int64_t start = begin; start < end; start += BLOCK) {
+                int tiles = MIN(BLOCK, end - start);
+                if (dtaps) transform_inputs(x, start, tiles, own);
+                for (int t = 0; t < tiles; t++)
+                    read_tile(start + t, dy, dy_end, winners, own->outputs + t * OUT_ROW, total);
+                ROLLED for (int p = 0; p < ALL; p++) {
+                    vec *inputs = own->inputs + p * IN_POINT, *doutputs = own->outputs + p * OUT_POINT;
+                    if (dtaps)
+                        EACH_PANEL(OUT, add_panel(tiles, width, (const float *)inputs, doutputs + first,
+                            dweights + slice * WEIGHTS + p * WEIGHT_POINT + first * CIN, start > begin));
+                    if (dx) multiply(tiles, COUT, IN, doutputs, OUT_ROW, weights + p * WEIGHT_POINT,
+                                     inputs, IN_ROW);
+                }
+                if (dx) add_input_gradients(dx, start, tiles, own);
+            }
+            memcpy(dbias + slice * OUT, total, sizeof total);
+        }
+        if (dtaps) gather_weight_gradient(slices, dweights, dtaps);
+    }
+}
+#endif

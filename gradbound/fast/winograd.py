@@ -1,0 +1,202 @@
+"""The CPU kernel in winograd.c: a convolution with up to four times fewer products."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.polynomial import polynomial
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from gradbound.fast.native import (
+    LANES,
+    call,
+    channels_last,
+    compile_kernel,
+    on_cpu_in_float32,
+    whole_vectors,
+)
+
+NODES = (0.0, 1.0, -1.0, 2.0, -2.0)
+# Each thread keeps its own padded image and its own gradient of the transformed weights.
+MAX_IMAGE_FLOATS, MAX_CHANNEL_PAIRS = 2**23, 2**19
+Matrices = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _toom_cook(tile: int, size: int) -> Matrices:
+    """Polynomial evaluation and interpolation at NODES and at infinity."""
+    if size == 1:
+        return np.eye(tile), np.ones((tile, 1)), np.eye(tile)
+    nodes = np.array(NODES[: tile + size - 2])
+    lagrange = [polynomial.polyfromroots(nodes[nodes != node]) for node in nodes]
+    inputs = np.array([*(np.append(row, 0) for row in lagrange), polynomial.polyfromroots(nodes)])
+    scales = np.array([*map(polynomial.polyval, nodes, lagrange), 1])[:, None]
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(nodes, count, increasing=True), np.eye(count)[-1]])
+
+    return inputs, powers(size) / scales, powers(tile)
+
+
+def filter_matrices(tile: int, size: int, stride: int) -> Matrices:
+    """B, G and A for which Aᵀ(Gw · Bx) is `tile` outputs of a convolution in one dimension.
+
+    A strided convolution is a sum of plain ones, one for each phase of the taps and the pixels.
+    """
+    pixels, taps, phases = np.eye((tile - 1) * stride + size), np.eye(size), []
+    for phase in range(min(stride, size)):
+        inputs, weights, outputs = _toom_cook(tile, len(taps[phase::stride]))
+        phases.append((inputs @ pixels[phase::stride], weights @ taps[phase::stride], outputs))
+    inputs, weights, outputs = map(np.vstack, zip(*phases, strict=True))
+    return inputs, weights, outputs
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A convolution of square images. With `pool`, ReLU and 2×2 max-pooling follow."""
+
+    channels_in: int
+    channels_out: int
+    size: int
+    stride: int
+    padding: int
+    side: int
+    pool: bool
+
+    @property
+    def output_side(self) -> int:
+        return ((self.side + 2 * self.padding - self.size) // self.stride + 1) >> self.pool
+
+    @property
+    def best_tile(self) -> int:
+        return 1 if self.size == 1 else 4 if self.output_side << self.pool > 2 else 2
+
+    @property
+    def block(self) -> int:
+        """Tiles taken at once: more for wide layers, whose weights do not stay in the cache."""
+        return 12 * min(6, 1 + min(self.channels_in, self.channels_out) // 20)
+
+
+def _c_array(matrix: np.ndarray) -> str:
+    return str(matrix.tolist()).replace("[", "{").replace("]", "}")
+
+
+@functools.cache
+def compiled_kernel(shape: Shape, tile: int, backward: bool) -> ctypes.CDLL | None:
+    inputs, weights, outputs = filter_matrices(tile, shape.size, shape.stride)
+    return compile_kernel(
+        "winograd",
+        CIN=shape.channels_in,
+        COUT=shape.channels_out,
+        SIZE=shape.size,
+        STRIDE=shape.stride,
+        PAD=shape.padding,
+        SIDE=shape.side,
+        POOL=int(shape.pool),
+        BACKWARD=int(backward),
+        TILE=tile,
+        BLOCK=shape.block,
+        LANES=LANES,
+        POINTS=len(inputs),
+        INPUT_MATRIX=_c_array(inputs),
+        WEIGHT_MATRIX=_c_array(weights),
+        OUTPUT_MATRIX=_c_array(outputs),
+    )
+
+
+def _slices(images: int) -> int:
+    return min(torch.get_num_threads(), images)
+
+
+def _suits(shape: Shape, images: int) -> bool:
+    """Every thread reads all transformed weights, which pays only if it has enough tiles."""
+    tiles = images * (shape.output_side / shape.best_tile) ** 2 / _slices(images)
+    return (
+        (shape.pool or tiles >= min(shape.channels_in, shape.channels_out) / 16)
+        and shape.channels_in * shape.channels_out <= MAX_CHANNEL_PAIRS
+        and shape.side**2 * max(shape.channels_in, shape.channels_out, LANES) <= MAX_IMAGE_FLOATS
+    )
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, shape: Shape, kernel: ctypes.CDLL
+    ) -> Tensor:
+        x, slices, side = channels_last(x), _slices(len(x)), shape.output_side
+        taps, bias = whole_vectors(weight.permute(2, 3, 1, 0), LANES), whole_vectors(bias, LANES)
+        y = torch.empty(
+            len(x),
+            len(weight),
+            side,
+            side,
+            dtype=x.dtype,
+            device=x.device,
+            memory_format=torch.channels_last,
+        )
+        winners = x.new_empty(len(x), side, side, len(bias) * shape.pool, dtype=torch.int8)
+        room = x.new_empty(kernel.weight_floats()), x.new_empty(slices, kernel.scratch_floats())
+        call(kernel.forward, len(x), slices, x, taps, bias, *room, y, winners)
+        ctx.save_for_backward(x, weight, winners)
+        ctx.shape = shape
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, winners = ctx.saved_tensors
+        kernel: Any = compiled_kernel(ctx.shape, ctx.shape.best_tile, backward=True)
+        slices, channels = _slices(len(x)), len(weight)
+        dbias = x.new_empty(slices, channels + -channels % LANES)
+        taps = weights = dx = dweights = dtaps = dweight = None
+        if ctx.needs_input_grad[0]:
+            taps = whole_vectors(weight.permute(2, 3, 0, 1), LANES)
+            weights, dx = x.new_empty(kernel.weight_floats()), torch.empty_like(x)
+        if ctx.needs_input_grad[1]:
+            dweights = x.new_empty(slices, kernel.weight_floats())
+            dtaps = x.new_empty(*weight.shape[2:], weight.shape[1], dbias.shape[1])
+            dweight = dtaps[..., :channels].permute(3, 2, 0, 1)
+        room = weights, dweights, x.new_empty(slices, kernel.scratch_floats())
+        given = x, taps, channels_last(dy), winners
+        call(kernel.backward, len(x), slices, *given, *room, dx, dtaps, dbias)
+        return (
+            dx,
+            dweight,
+            dbias[:, :channels].sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+        )
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    pool: bool = False,
+    exact_ties: bool = False,
+) -> Tensor | None:
+    """Differentiable once. None where the kernel does not apply.
+
+    Over a flat patch of an image, the pixels of a pooling window tie, and which of them wins
+    changes the input gradient. `exact_ties` takes tiles of 2×2, whose rounding keeps such ties.
+    """
+    side, (channels_out, channels_in, size, columns) = x.shape[-1], weight.shape
+    shape = Shape(channels_in, channels_out, size, stride, padding, side, pool)
+    applies = (
+        on_cpu_in_float32(x, weight, bias)
+        and x.shape[1:] == (channels_in, side, side)
+        and (size, columns, pool) in ((3, 3, False), (3, 3, True), (1, 1, False))
+        and min(len(x), shape.output_side) > 0
+        and _suits(shape, len(x))
+    )
+    tile = 2 if exact_ties else shape.best_tile
+    kernel = compiled_kernel(shape, tile, backward=False) if applies else None
+    if kernel is None:
+        return None
+    bias = weight.new_zeros(channels_out) if bias is None else bias
+    return _Convolution.apply(x, weight, bias, shape, kernel)
