@@ -9,7 +9,7 @@ from gradbound.certificates.monte_carlo import estimate_risk
 from gradbound.certificates.objective import RiskObjective
 from gradbound.errors import ModelError
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import check_model
+from gradbound.measure.inspection import check_model, refuse_foreign_parameters
 from gradbound.settings import CertifySettings, DziugaiteRoySettings
 from gradbound.variational.fit import PriorFamily, fit_posterior
 from gradbound.variational.gaussian import Gaussian, StochasticNet
@@ -35,7 +35,8 @@ def measure_dziugaite_roy(
             "Use experiment=certify."
         )
     check_model(solution.eval(), train)
-    centre = {name: weight.detach() for name, weight in initial.eval().named_parameters()}
+    refuse_foreign_parameters(initial.eval(), train)
+    centre = {name: weight.detach() for name, weight in initial.named_parameters()}
     # Index −j gives the variance c·e^(−j/b).
     family = PriorFamily(
         centre,

@@ -15,10 +15,13 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 import gradbound
 from gradbound import kl_inverse, test_set_bound
 from gradbound.bounds.risk import catoni, mcallester
+from gradbound.certificates.dziugaite_roy import measure_dziugaite_roy
 from gradbound.certificates.learnt_prior import augmented
 from gradbound.certificates.statement import empirical_upper, risk_bound
 from gradbound.errors import DataError, ModelError, SettingError, StoreError, VerificationError
+from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import model_state
+from gradbound.settings import DziugaiteRoySettings
 
 QUICK = {"epochs": 2, "draws": 300}
 
@@ -270,7 +273,12 @@ def test_state_in_plain_containers_is_refused(how):
         gradbound.certify(Indirect(how), blobs(), **QUICK)
 
 
-@pytest.mark.parametrize("function", [gradbound.certify, gradbound.probe_prior])
+def dziugaite_roy(model, data):
+    examples = Examples(*map(torch.as_tensor, data))
+    return measure_dziugaite_roy(model, model, examples, examples, DziugaiteRoySettings(), 0)
+
+
+@pytest.mark.parametrize("function", [gradbound.certify, gradbound.probe_prior, dziugaite_roy])
 def test_a_layer_outside_the_model_is_refused(function):
     outside = nn.Linear(5, 5)
 
