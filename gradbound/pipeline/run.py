@@ -1,5 +1,6 @@
 """A run: one model, data set, seed and prior variance, with every setting checked."""
 
+import logging
 import math
 import os
 import re
@@ -30,6 +31,8 @@ from gradbound.errors import SettingError
 from gradbound.models.spec import ModelSpec
 from gradbound.settings import POSTERIORS, PosteriorSettings, PriorSettings, TrainSettings
 
+log = logging.getLogger(__name__)
+
 KEYS = (
     *("dataset", "model", "prior", "train", "posterior"),
     *("seed", "lam", "delta", "loss", "bounds", "device", "output_dir", "data_dir"),
@@ -41,6 +44,7 @@ DEVICE = Rule(
     lambda value: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value))),
 )
 FOLDER = TEXT | Rule("a path", lambda value: type(value) is int, str) | NULL
+USUAL_DELTA = 0.01
 GRID_SIZE = 25
 NEED_SGD = ("isotropic", "dziugaite_roy")
 CERTIFYING = ("dziugaite_roy", "certificate")
@@ -177,6 +181,8 @@ def runs_from(config: dict[str, Any], labels: Labels, gpus_elsewhere: bool = Fal
         posterior = kind.from_mapping(values, "posterior.")
     if (name in NEED_SGD and train is None) or (name == "isotropic" and variances == (None,)):
         name, posterior = "none", None
+    if name == "certificate" and prior is None and config["delta"] != USUAL_DELTA:
+        log.warning("delta has no effect on a certificate, which takes posterior.delta.")
     common = {
         "labels": labels,
         "dataset": DataSpec.from_mapping(config["dataset"], certifying=name in CERTIFYING),

@@ -60,17 +60,21 @@ class Store:
 
     def get(self, stage: Stage, compute: Callable[[], Artifact]) -> Artifact:
         """The stored result, computed first if need be."""
-        self.ensure([stage], lambda _: [compute()])
-        return load_artifact(self.path(stage))
+        (stored,) = self.ensure([stage], lambda _: [compute()])
+        return stored or load_artifact(self.path(stage))
 
     def ensure(
         self, stages: Sequence[Stage], compute: Callable[[list[int]], Sequence[Artifact]]
-    ) -> None:
-        """Compute the stages not yet stored, together: `compute` gets their positions."""
+    ) -> list[Artifact | None]:
+        """Compute the stages not yet stored, together: `compute` gets their positions.
+
+        Returns what was stored already.
+        """
         with self._locked(stages):
-            missing = [i for i, stage in enumerate(stages) if self.load(stage) is None]
+            stored = [self.load(stage) for stage in stages]
+            missing = [i for i, artifact in enumerate(stored) if artifact is None]
             if not missing:
-                return
+                return stored
             start = time.perf_counter()
             artifacts = compute(missing)
             seconds = (time.perf_counter() - start) / len(missing)
@@ -86,6 +90,7 @@ class Store:
                 info = artifact.info | {"origin": origin}
                 save_artifact(self.path(stage), Artifact(artifact.arrays, info))
                 self.checkpoint_path(stage).unlink(missing_ok=True)
+        return stored
 
     @contextlib.contextmanager
     def _locked(self, stages: Sequence[Stage]) -> Iterator[None]:

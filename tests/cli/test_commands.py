@@ -255,3 +255,10 @@ def test_launchers_give_the_results_of_one_process(launcher, gradbound_cli, out,
     away += ["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
     assert run.main([*NO_MODEL, *sweep, *away]) == 0
     assert gradbound.load_results("away").equals(gradbound.load_results(out))
+
+
+def test_a_certificate_says_that_it_does_not_take_delta(gradbound_cli, caplog):
+    printed = gradbound_cli("experiment=certify", "delta=0.2", "--plan")
+    assert "takes posterior.delta" in printed + caplog.text
+    caplog.clear()
+    assert "no effect" not in gradbound_cli("experiment=certify", "--plan") + caplog.text
