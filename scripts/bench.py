@@ -6,6 +6,7 @@ import sys
 import pandas as pd
 
 from gradbound.bench.compare import WORKS, compare, matrix_rate
+from gradbound.bench.scaling import scaling
 from gradbound.cli.common import exit_status
 from gradbound.pipeline.run import checked_device
 from gradbound.provenance import provenance
@@ -16,7 +17,7 @@ def main() -> int:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="float32", help="of gradbound's training")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="the works whose name contains this")
+    parser.add_argument("--only", default="", help="the works whose name contains this, or scaling")
     options = parser.parse_args()
     device = checked_device(options.device)
     machine = provenance(device)
@@ -26,7 +27,10 @@ def main() -> int:
     print(f"Best float32 matrix product: {matrix_rate(device) / 1e9:.0f} GFLOP/s", flush=True)
     works = [work for work in WORKS if options.only in work.name]
     rows = [compare(work, device, options.precision, options.rounds) for work in works]
-    print(pd.DataFrame(rows).to_string(index=False))
+    if rows:
+        print(pd.DataFrame(rows).to_string(index=False), flush=True)
+    if options.only in "scaling":
+        print(pd.DataFrame(scaling(device)).to_string(index=False))
     return 0
 
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,8 @@ GPU_FACTOR = 8
 class Work:
     """gradbound does `repeats` draws at each variance, or that many epochs for each seed.
 
-    The usual script's time is proportional to those, so it does one pass over the examples.
+    The usual script's time is proportional to those, so it does one pass over the examples, or
+    over the first `usual_examples`.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Work:
     repeats: int
     trains: bool
     seeds: int = 1
+    usual_examples: int | None = None
 
 
 WORKS = (
@@ -50,7 +53,7 @@ WORKS = (
     Work("prior sweep, CNN", "cifar10", "cnn", 2_000, 3, trains=False),
     Work("training, MLP, three seeds", "mnist", "mlp", 60_000, 4, trains=True, seeds=3),
     Work("training, CNN", "cifar10", "cnn", 6_400, 8, trains=True),
-    Work("training, ResNet18", "cifar10", "resnet18", 128, 3, trains=True),
+    Work("training, ResNet18", "cifar10", "resnet18", 1_280, 5, trains=True, usual_examples=384),
 )
 
 
@@ -110,7 +113,8 @@ def compare(work: Work, device: str, precision: str, rounds: int) -> dict[str, o
             return usual.train_epoch(model, batches, device)
         return usual.probe_draw(model, batches, 0.01, device)
 
-    feeds = usual.loader(split, work.trains), usual.Resident(split, work.trains, device)
+    part = split.take(slice(None if device.startswith("cuda") else work.usual_examples))
+    feeds = usual.loader(part, work.trains), usual.Resident(part, work.trains, device)
     times = []
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "data.npz"
@@ -119,7 +123,9 @@ def compare(work: Work, device: str, precision: str, rounds: int) -> dict[str, o
         script(feeds[1])
         for _ in range(rounds):
             ours = seconds(lambda: _command(work, data, repeats, extra), device) / passes
-            plain, resident = (seconds(lambda f=feed: script(f), device) for feed in feeds)  # type: ignore
+            plain, resident = (
+                seconds(partial(script, feed), device) * len(split) / len(part) for feed in feeds
+            )
             flops = _flops_per_example(model, split, work, device) * len(split)
             times.append((ours, plain / ours, resident / ours, flops / ours / matrix_rate(device)))
     ours, over_usual, over_resident, share = map(statistics.median, zip(*times, strict=True))
