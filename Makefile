@@ -6,13 +6,18 @@ INSTALLED := $(VENV)/.installed
 # PROFILE=paper|cpu|demo chooses the profile; ARGS passes any other settings.
 SETTINGS := $(if $(PROFILE),profile=$(PROFILE)) $(ARGS)
 
+# Two processes keep the cores busier than one does. A launcher in ARGS takes their place.
+ifeq ($(PROFILE)$(findstring hydra,$(ARGS)),cpu)
+WORKERS := hydra/launcher=joblib hydra.launcher.n_jobs=2
+endif
+
 .PHONY: demo reproduce figures status test lint bench coverage gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/gradbound-reproduce profile=demo $(ARGS)
 
 reproduce: $(INSTALLED)
-	$(BIN)/gradbound-reproduce $(SETTINGS)
+	$(BIN)/gradbound-reproduce $(WORKERS) $(SETTINGS)
 
 figures: $(INSTALLED)
 	$(BIN)/gradbound-report $(SETTINGS)

@@ -21,6 +21,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from gradbound.cli.composer import search_path, setting_errors
+from gradbound.fast.allocator import return_freed_memory
 from gradbound.pipeline.job import cause_of, run_job
 from gradbound.pipeline.plan import Failure, Task
 from gradbound.pipeline.records import Records
@@ -118,7 +119,12 @@ class Launcher:
     def run(self, jobs: list[list[Task]], cache: Cache, show: bool) -> list[Failure]:
         if not jobs:
             return []
-        return self._here(jobs, cache, show) if self.is_in_process else self._away(jobs)
+        if self.is_in_process:
+            return self._here(jobs, cache, show)
+        # The workers read the data for themselves.
+        cache.clear()
+        return_freed_memory()
+        return self._away(jobs)
 
     def _here(self, jobs: list[list[Task]], cache: Cache, show: bool) -> list[Failure]:
         failures, start = [], time.monotonic()

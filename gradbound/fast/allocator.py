@@ -14,3 +14,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**27)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+
+
+def return_freed_memory() -> None:
+    """Between jobs, whose tensors have other sizes and would leave the kept memory in pieces."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

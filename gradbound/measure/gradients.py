@@ -1,5 +1,6 @@
 """Each example's loss and input gradient, for any model, by autograd."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ from gradbound.measure.losses import LOSSES, Loss
 log = logging.getLogger(__name__)
 
 WIDE_CHANNELS = 128
+CHUNK_FLOATS = 9_000_000
 
 
 def example_losses(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
@@ -82,11 +84,19 @@ def _measure_chunk(
     return reduce_gradients(losses, gradients, chunk.y, covariance)
 
 
+@torch.no_grad()
 def _chunk_size(model: nn.Module, examples: Examples) -> int:
-    """A first layer of many channels makes the activations far larger than the inputs."""
-    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
-    wide = first is not None and first.out_channels >= WIDE_CHANNELS
-    return examples.chunk_size // 4 if wide else examples.chunk_size
+    """A wide convolutional net's activations are far larger than its inputs."""
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    if examples.x.is_cuda or all(conv.out_channels < WIDE_CHANNELS for conv in convolutions):
+        return examples.chunk_size
+    floats = [1]
+    with contextlib.ExitStack() as hooks:
+        for conv in convolutions:
+            hook = conv.register_forward_pre_hook(lambda _, x: floats.extend(map(torch.numel, x)))
+            hooks.enter_context(hook)
+        model(examples.x[:2].clone())
+    return min(examples.chunk_size, max(16, 2 * CHUNK_FLOATS // max(floats)))
 
 
 def measure_draw(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from gradbound.errors import GradboundError, StoreError
-from gradbound.fast.allocator import keep_freed_memory
+from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
 from gradbound.pipeline.execute import execute, identify
 from gradbound.pipeline.plan import Failure, Task
 from gradbound.pipeline.printing import format_record
@@ -56,4 +56,5 @@ def run_job(tasks: list[Task], cache: Cache, device: str, show: bool) -> list[Fa
         if show or record["status"] != "done":
             print(format_record(record, output_dir), flush=True)
     cache.on_device.clear()
+    return_freed_memory()
     return failures

@@ -26,6 +26,10 @@ class Cache:
         self._kept: dict[str, Any] = {}
         self.on_device: dict[str, Examples] = {}
 
+    def clear(self) -> None:
+        self._kept.clear()
+        self.on_device.clear()
+
     def get(self, key: Any, compute: Callable[[], Value]) -> Value:
         name = digest(key)
         if name not in self._kept:

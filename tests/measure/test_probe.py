@@ -202,3 +202,15 @@ def test_the_callers_precision_settings_come_back():
         assert torch.backends.cudnn.allow_tf32 == before
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_wide_net_is_probed_in_smaller_chunks_with_the_same_result(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(1, 128, 1), nn.Conv2d(128, 3, 4), nn.Flatten())
+    data, sizes = (torch.rand(100, 1, 4, 4), torch.arange(100) % 3), []
+    model.register_forward_hook(lambda module, x, y: sizes.append(len(y)))
+    whole = gradbound.probe(model, data)
+    assert max(sizes) == 100
+    sizes.clear()
+    monkeypatch.setattr("gradbound.measure.gradients.CHUNK_FLOATS", 20 * 128 * 4 * 4)
+    assert gradbound.probe(model, data).mean_grad_sq == pytest.approx(whole.mean_grad_sq, rel=1e-5)
+    assert max(sizes) == 20
