@@ -1,6 +1,5 @@
 """Time and peak memory of a prior sweep at ten times the draws, and ten times the examples."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,22 +12,28 @@ from gradbound.data.sources import open_source
 from gradbound.errors import GradboundError
 from gradbound.pipeline.run import default_data_dir
 
-DRAWS, EXAMPLES = 256, 10_000
-RUN = "import sys; from gradbound.cli.run import main; sys.exit(main())"
+DRAWS, EXAMPLES = 32, 10_000
+# getrusage would report this process's peak, which a child inherits.
+RUN = """
+import pathlib, sys
+from gradbound.cli.run import main
+status, own = main(), pathlib.Path("/proc/self/status")
+print(own.read_text().split("VmHWM:")[1].split()[0] if own.exists() else "nan")
+sys.exit(status)
+"""
 
 
 def _measure(data: Path, draws: int, examples: int, device: str) -> tuple[float, float]:
-    """Seconds and peak resident bytes of the command, in a process of its own."""
+    """Seconds and, on Linux, peak resident bytes of the command, in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         settings = ["profile=paper", "dataset=npz", f"dataset.path={data}", "train=none"]
         settings += [f"prior.draws={draws}", f"prior.examples={examples}", f"device={device}"]
         command = [sys.executable, "-c", RUN, *settings, f"output_dir={folder}"]
         start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
         raise GradboundError(f"The benchmark's run of {draws} draws failed.")
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - start, 1024 * float(done.stdout.split()[-1])
 
 
 def scaling(device: str) -> list[dict[str, object]]:
