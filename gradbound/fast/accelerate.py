@@ -8,7 +8,7 @@ from torchvision.models.densenet import _DenseBlock, _DenseLayer, _Transition
 from torchvision.ops import Conv2dNormActivation
 
 from gradbound.fast.batchnorm import normalise
-from gradbound.fast.conv_pool import fuse, is_plain
+from gradbound.fast.conv_pool import fuse, has_only_library_code, is_plain
 from gradbound.fast.winograd import convolve
 from gradbound.models.cifar_nets import Inception
 from gradbound.models.resnet import Block, PreActBlock, Projection
@@ -96,4 +96,5 @@ def accelerate(model: nn.Module, examples: int) -> nn.Module:
     """
     weights = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
     repays = weights * examples >= WORK_THAT_REPAYS_COMPILING
-    return _stand_in(model) if repays else fuse(model, "training")
+    # The kernels return channels-last tensors, on which the user's own view() would fail.
+    return _stand_in(model) if repays and has_only_library_code(model) else fuse(model, "training")

@@ -15,6 +15,7 @@ from gradbound.fast.winograd import convolve
 # "probing" wants input gradients, "penalty" differentiates them again, "training" does neither.
 Use = Literal["training", "probing", "penalty"]
 WINOGRAD_FROM_CHANNEL_PAIRS = 100
+KNOWN_LAYERS = ("torch.nn.modules.", "torchvision.", "gradbound.models.")
 GRADIENT_SLICES = 8
 # The kernel keeps one padded image on each thread's stack.
 MAX_IMAGE_FLOATS = 65_536
@@ -139,6 +140,14 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether the module computes just what `kind` does: no subclass, hook or patched method."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     return type(module) is kind and not hooked and "forward" not in vars(module)
+
+
+def has_only_library_code(model: nn.Module) -> bool:
+    """Whether every module is a plain one of torch, torchvision or the built-in nets."""
+    return all(
+        type(module).__module__.startswith(KNOWN_LAYERS) and is_plain(module, type(module))
+        for module in model.modules()
+    )
 
 
 def _is_block(layers: list[Any]) -> bool:

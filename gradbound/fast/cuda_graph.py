@@ -5,21 +5,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from gradbound.fast.conv_pool import is_plain
+from gradbound.fast.conv_pool import has_only_library_code
 
 Step = Callable[[Tensor, Tensor], Tensor]
 EAGER_STEPS = 3
-KNOWN_LAYERS = ("torch.nn.modules.", "torchvision.", "gradbound.models.")
 
 
 def can_replay(model: nn.Module) -> bool:
     """A graph repeats the kernels of one pass, so the user's own Python would be skipped."""
-    return all(parameter.is_cuda for parameter in model.parameters()) and all(
-        type(module).__module__.startswith(KNOWN_LAYERS)
-        and is_plain(module, type(module))
-        and getattr(module, "momentum", 0) is not None
-        and not isinstance(module, nn.RNNBase)
-        for module in model.modules()
+    on_gpu = all(parameter.is_cuda for parameter in model.parameters())
+    return (
+        on_gpu
+        and has_only_library_code(model)
+        and all(
+            getattr(module, "momentum", 0) is not None and not isinstance(module, nn.RNNBase)
+            for module in model.modules()
+        )
     )
 
 

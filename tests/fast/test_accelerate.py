@@ -153,3 +153,12 @@ def test_hooks_and_unknown_modules_keep_their_own_code():
     hooked.register_forward_hook(lambda module, x, y: -y)
     model = nn.Sequential(hooked, Doubled(nn.Conv2d(2, 2, 3)), nn.Conv2d(2, 2, 3, dilation=2))
     assert list(stand_ins.accelerate(model, MANY)) == list(model)
+
+
+def test_a_users_layer_can_view_the_output_of_a_convolution():
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    model, x = nn.Sequential(nn.Conv2d(2, 3, 3), Flat()), torch.rand(4, 2, 6, 6)
+    torch.testing.assert_close(stand_ins.accelerate(model, MANY)(x), model(x))
