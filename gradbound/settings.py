@@ -29,6 +29,9 @@ class TrainSettings(Checked):
     learning_rate: float = setting(0.01, POSITIVE)
     momentum: float = setting(0.9, FRACTION)
     precision: str = setting("float32", PRECISION)
+    track: int | None = setting(None, COUNT | NULL)
+    track_examples: int | None = setting(10_000, whole(2) | NULL)
+    track_probes: int | None = setting(1000, whole(2) | NULL)
 
 
 @dataclass(frozen=True)

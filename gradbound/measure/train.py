@@ -1,6 +1,7 @@
 """SGD as in the paper's appendix D, resumable from the last whole epoch."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +23,9 @@ from gradbound.measure.runtime import (
 )
 from gradbound.progress import progress
 from gradbound.settings import TrainSettings
+
+# A ResNet18's checkpoint is 90 MB, and a GPU finishes its epoch in seconds.
+CHECKPOINT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,13 @@ def train(
     seed: int,
     resume_from: Artifact | None = None,
     save_checkpoint: Callable[[Artifact], None] | None = None,
+    observe: Callable[[int], None] = lambda epochs_done: None,
 ) -> list[float]:
-    """Train in place and return each epoch's mean loss. Stops after an epoch that diverges."""
+    """Train in place and return each epoch's mean loss. Stops after an epoch that diverges.
+
+    `observe` is called before the first step and after each epoch. `save_checkpoint` is called
+    after the last epoch, and after any other that ends long enough after the last checkpoint.
+    """
     optimiser = torch.optim.SGD(
         model.parameters(), lr=settings.learning_rate, momentum=settings.momentum, fused=True
     )
@@ -92,6 +101,8 @@ def train(
 
     replays = can_replay(model) and loss in LOSSES.values()
     step: Step = Replayed(sgd_step, settings.batch_size) if replays else sgd_step
+    observe(len(history))
+    saved_at = time.monotonic()
     for epoch in progress(range(len(history), settings.epochs), "training", "epoch"):
         total = torch.zeros((), dtype=torch.float64, device=device)
         order = torch_generator(seed, "order", epoch)
@@ -101,6 +112,9 @@ def train(
         history.append(total.item() / len(examples))
         if not math.isfinite(history[-1]):
             break
-        if save_checkpoint:
+        due = time.monotonic() - saved_at >= CHECKPOINT_SECONDS or len(history) == settings.epochs
+        if save_checkpoint and due:
             save_checkpoint(_snapshot(model, optimiser, history))
+            saved_at = time.monotonic()
+        observe(len(history))
     return history

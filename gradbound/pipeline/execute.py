@@ -16,7 +16,7 @@ from gradbound.pipeline.prior_stage import prior_stages, probed_blocks
 from gradbound.pipeline.records import Record
 from gradbound.pipeline.run import NEED_SGD
 from gradbound.pipeline.store import STAGE_VERSIONS, Stage, Store
-from gradbound.pipeline.training import trained, training_stage
+from gradbound.pipeline.training import curve_points, tracking_stages, trained, training_stage
 from gradbound.pipeline.workbench import Workbench
 
 ORIGIN_KEYS = ("device", "hardware", "threads", "commit", "versions")
@@ -35,6 +35,7 @@ def stages_of(bench: Workbench) -> list[Stage]:
     run = bench.run
     return [
         *([training_stage(bench)] if run.train else []),
+        *tracking_stages(bench).values(),
         *prior_stages(bench),
         *([posterior_stage(bench)] if run.posterior else []),
     ]
@@ -117,6 +118,8 @@ def execute(bench: Workbench, store: Store) -> Record:
     if run.posterior and not (diverged and run.posterior_name in NEED_SGD):
         measured = measured_posterior(bench, store).info
     record: Record = {"rows": [], "statistics": {}}
+    if tracking_stages(bench):
+        record["curves"] = list(curve_points(bench, store))
     if run.prior:
         candidates = [Candidate(**candidate) for candidate in measured.get("candidates", [])]
         record |= _prior_results(bench, store, candidates)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 # Raise a version whenever the stage's numbers change; tests/pipeline/test_versions.py notices.
 STAGE_VERSIONS = {
     "train": 1,
+    "track": 1,
     "prior": 1,
     "isotropic": 1,
     "dziugaite_roy": 1,
@@ -54,6 +55,9 @@ class Store:
 
     def checkpoint_path(self, stage: Stage) -> Path:
         return self.root / "checkpoints" / f"{stage.key}.safetensors"
+
+    def momentum_path(self, stage: Stage) -> Path:
+        return self.root / "momentum" / f"{stage.key}.safetensors"
 
     def load(self, stage: Stage) -> Artifact | None:
         return load_if_whole(self.path(stage))

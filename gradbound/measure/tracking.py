@@ -1,0 +1,47 @@
+"""What is measured at one point along training."""
+
+import numpy as np
+from torch import nn
+
+from gradbound.bounds.draws import pack
+from gradbound.data.split import proportional_subset
+from gradbound.files import Artifact
+from gradbound.measure.covariance import measure_covariance
+from gradbound.measure.examples import Examples
+from gradbound.measure.gradients import measure_draw
+from gradbound.measure.inspection import private_copy
+from gradbound.measure.losses import Loss
+from gradbound.measure.runtime import isolated
+from gradbound.measure.train import evaluate
+from gradbound.settings import TrainSettings
+
+
+def _subset(examples: Examples, size: int | None, seed: int) -> Examples:
+    return examples.take(proportional_subset(examples.y.cpu().numpy(), size, seed))
+
+
+def measure_point(
+    model: nn.Module,
+    splits: dict[str, Examples],
+    loss: Loss,
+    covariance: str | float,
+    settings: TrainSettings,
+    seed: int,
+) -> Artifact:
+    """Each split's loss and accuracy, and ℓ and s on held-out examples, as a block of one draw.
+
+    It works on a copy and with its own random state, so training goes on as it would have.
+    """
+    with isolated():
+        network, scores = private_copy(model).requires_grad_(False), {}
+        for name, split in splits.items():
+            score = evaluate(network, _subset(split, settings.track_examples, seed), loss)
+            scores |= {f"{name}_loss": score.loss, f"{name}_accuracy": score.accuracy}
+        if not np.isfinite(list(scores.values())).all():
+            return Artifact(info={"scores": {}})
+        probed = _subset(splits["test"], settings.track_probes, seed)
+        draw = measure_draw(network, probed, loss, measure_covariance(covariance, splits["test"]))
+    block = pack(
+        [draw], probed.y.cpu().numpy(), {"largest_variance": None, "full_over_diagonal": None}
+    )
+    return Artifact(block.arrays, block.info | {"scores": scores})
