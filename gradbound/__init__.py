@@ -4,26 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradbound.api.gradient_bound import gradient_bound
+    from gradbound.api.probes import probe, probe_prior
     from gradbound.bounds.binary_kl import kl_inverse
-    from gradbound.certificates.certificate import Certificate
-    from gradbound.certificates.certify import certify
-    from gradbound.certificates.held_out import test_set_bound
     from gradbound.errors import GradboundError
-    from gradbound.gradient_bounds import gradient_bound
-    from gradbound.probing import probe, probe_prior
+    from gradbound.posteriors.certifying.certificate import Certificate
+    from gradbound.posteriors.certifying.held_out import test_set_bound
+    from gradbound.posteriors.certifying.procedure import certify
     from gradbound.report.results import load_results
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
 _HOMES = {
-    "Certificate": "certificates.certificate",
+    "Certificate": "posteriors.certifying.certificate",
     "GradboundError": "errors",
-    "certify": "certificates.certify",
-    "gradient_bound": "gradient_bounds",
+    "certify": "posteriors.certifying.procedure",
+    "gradient_bound": "api.gradient_bound",
     "kl_inverse": "bounds.binary_kl",
     "load_results": "report.results",
-    "probe": "probing",
-    "probe_prior": "probing",
-    "test_set_bound": "certificates.held_out",
+    "probe": "api.probes",
+    "probe_prior": "api.probes",
+    "test_set_bound": "posteriors.certifying.held_out",
 }
 __all__ = [
     "Certificate",

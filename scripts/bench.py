@@ -4,12 +4,12 @@ import argparse
 import sys
 
 import pandas as pd
+from benchmark.compare import WORKS, compare, matrix_rate
+from benchmark.scaling import scaling
 
-from gradbound.bench.compare import WORKS, compare, matrix_rate
-from gradbound.bench.scaling import scaling
 from gradbound.cli.common import exit_status
+from gradbound.pipeline.provenance import provenance
 from gradbound.pipeline.run import checked_device
-from gradbound.provenance import provenance
 
 
 def main() -> int:

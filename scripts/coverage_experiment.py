@@ -3,8 +3,7 @@
 import argparse
 
 import pandas as pd
-
-from gradbound.bounds.coverage import CASES, coverage
+from coverage_cases import CASES, coverage
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -6,11 +6,11 @@ from helpers import blobs, small_mlp
 
 import gradbound
 from gradbound import models
+from gradbound.config.settings import TrainSettings
 from gradbound.fast import cuda_graph
 from gradbound.measure.examples import Examples
 from gradbound.measure.losses import nll
 from gradbound.measure.train import train
-from gradbound.settings import TrainSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 IMAGES = torch.rand(64, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(64) % 4

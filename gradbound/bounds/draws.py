@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradbound.bounds.terms import Sample, Terms
-from gradbound.files import Artifact
+from gradbound.store.files import Artifact
 
 
 @dataclass(frozen=True)

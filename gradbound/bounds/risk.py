@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from decimal import ROUND_CEILING, Context
 
 from scipy.special import betainccinv
 
@@ -57,3 +58,8 @@ def binomial_upper(errors: int, n: int, delta: float) -> float:
     if errors == n:
         return 1.0
     return min(1.0, float(betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-10))
+
+
+def rounded_up(value: float, digits: int = 4) -> str:
+    """A bound as text. Rounding it down would make a printed certificate false."""
+    return f"{Context(digits, ROUND_CEILING).create_decimal(repr(float(value))):f}"

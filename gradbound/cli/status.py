@@ -11,7 +11,7 @@ EXAMPLES = """examples:
 
 
 def _show(folder: Path, list_done: bool) -> None:
-    from gradbound.pipeline.records import Records
+    from gradbound.store.records import Records
 
     records = Records(folder)
     finished = dict(records.done.items())

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import yaml
 
-from gradbound.cli.composer import Composer
-from gradbound.cli.expand import Expander
-from gradbound.cli.launch import Launcher
-from gradbound.cli.overrides import parse_command_line
+from gradbound.config.composer import Composer
+from gradbound.config.expand import Expander
+from gradbound.config.overrides import parse_command_line
+from gradbound.pipeline.launch import Launcher
 from gradbound.pipeline.plan import Failure, make_plan
-from gradbound.pipeline.printing import format_record
-from gradbound.pipeline.records import Records
 from gradbound.pipeline.workbench import Cache
+from gradbound.report.terminal import format_record
+from gradbound.store.records import Records
 
 # An experiment with more runs than this is read from its report.
 MOST_RUNS_PRINTED = 40

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from gradbound.errors import DataError
-from gradbound.files import writing
+from gradbound.store.files import writing
 
 TIMEOUT_SECONDS = 5
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from gradbound.files import digest
 from gradbound.seeds import numpy_generator
+from gradbound.store.files import digest
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 

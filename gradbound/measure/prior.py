@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from gradbound.bounds.draws import Draw, pack
+from gradbound.config.settings import PriorSettings
 from gradbound.data.split import proportional_subset
 from gradbound.fast.mlp_sweep import MlpSweep, mlp_layers
-from gradbound.files import Artifact
 from gradbound.measure.covariance import Covariance, measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import checked_draw, in_chunks, measure_draw
@@ -30,7 +30,7 @@ from gradbound.measure.layers import (
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import full_precision, seeded, torch_generator
 from gradbound.progress import progress
-from gradbound.settings import PriorSettings
+from gradbound.store.files import Artifact
 
 BLOCK_DRAWS = 32
 AUTO_COMPARE_UP_TO_COORDINATES = 4096

@@ -4,8 +4,8 @@ import numpy as np
 from torch import nn
 
 from gradbound.bounds.draws import pack
+from gradbound.config.settings import TrainSettings
 from gradbound.data.split import proportional_subset
-from gradbound.files import Artifact
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
@@ -13,7 +13,7 @@ from gradbound.measure.inspection import private_copy
 from gradbound.measure.losses import Loss
 from gradbound.measure.runtime import isolated
 from gradbound.measure.train import evaluate
-from gradbound.settings import TrainSettings
+from gradbound.store.files import Artifact
 
 
 def _subset(examples: Examples, size: int | None, seed: int) -> Examples:

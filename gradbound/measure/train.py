@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from gradbound.config.settings import TrainSettings
 from gradbound.fast.accelerate import accelerate
 from gradbound.fast.cuda_graph import Replayed, Step, can_replay
-from gradbound.files import Artifact
 from gradbound.measure.examples import Examples
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import (
@@ -22,7 +22,7 @@ from gradbound.measure.runtime import (
     torch_generator,
 )
 from gradbound.progress import progress
-from gradbound.settings import TrainSettings
+from gradbound.store.files import Artifact
 
 # A ResNet18's checkpoint is 90 MB, and a GPU finishes its epoch in seconds.
 CHECKPOINT_SECONDS = 60.0

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradbound.checks import COUNT, FLAG, TEXT, Rule, list_of, whole
 from gradbound.errors import GradboundError, ModelError
-from gradbound.files import digest
+from gradbound.store.files import digest
 from gradbound.targets import check_arguments, instantiate, locate, source_digest
 
 BUILT_IN = "gradbound.models."

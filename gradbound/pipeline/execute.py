@@ -9,15 +9,15 @@ from gradbound.bounds.complexity import Setting, theorem_3_6_by_draws
 from gradbound.bounds.draws import summarise
 from gradbound.bounds.rows import BOUNDS_VERSION, Row
 from gradbound.bounds.whole import Candidate
-from gradbound.files import digest, read_info
 from gradbound.measure.layers import linear_weight_count
 from gradbound.pipeline.posterior_stage import measured_posterior, posterior_stage
 from gradbound.pipeline.prior_stage import prior_stages, probed_blocks
-from gradbound.pipeline.records import Record
 from gradbound.pipeline.run import NEED_SGD
-from gradbound.pipeline.store import STAGE_VERSIONS, Stage, Store
 from gradbound.pipeline.training import curve_points, tracking_stages, trained, training_stage
 from gradbound.pipeline.workbench import Workbench
+from gradbound.store.files import digest, read_info
+from gradbound.store.records import Record
+from gradbound.store.stages import STAGE_VERSIONS, Stage, Store
 
 ORIGIN_KEYS = ("device", "hardware", "threads", "commit", "versions")
 

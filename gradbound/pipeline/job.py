@@ -9,11 +9,11 @@ from gradbound.errors import GradboundError, StoreError
 from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
 from gradbound.pipeline.execute import execute, identify
 from gradbound.pipeline.plan import Failure, Task
-from gradbound.pipeline.printing import format_record
 from gradbound.pipeline.prior_stage import probe_together
-from gradbound.pipeline.records import Records
-from gradbound.pipeline.store import Store
 from gradbound.pipeline.workbench import Cache, Workbench
+from gradbound.report.terminal import format_record
+from gradbound.store.records import Records
+from gradbound.store.stages import Store
 
 
 def cause_of(error: BaseException) -> str:

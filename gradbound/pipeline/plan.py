@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gradbound.errors import DataError, ModelError
-from gradbound.files import digest
 from gradbound.pipeline.execute import Identity, heading, identify, stages_of
-from gradbound.pipeline.printing import aligned
-from gradbound.pipeline.records import Record, Records
 from gradbound.pipeline.run import Run
-from gradbound.pipeline.store import Store, load_if_whole
 from gradbound.pipeline.training import training_stage
 from gradbound.pipeline.workbench import Cache, Workbench
+from gradbound.report.terminal import aligned
+from gradbound.store.files import digest
+from gradbound.store.records import Record, Records
+from gradbound.store.stages import Store, load_if_whole
 
 
 @dataclass(frozen=True)

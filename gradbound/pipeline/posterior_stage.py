@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from gradbound.certificates.certify import certify_examples
-from gradbound.certificates.dziugaite_roy import measure_dziugaite_roy
-from gradbound.certificates.monte_carlo import estimate_risk
-from gradbound.files import Artifact
-from gradbound.measure.isotropic import probe_isotropic
 from gradbound.measure.losses import LOSSES
 from gradbound.measure.runtime import isolated, to_tensors
 from gradbound.pipeline.run import NEED_SGD
-from gradbound.pipeline.store import Stage, Store
 from gradbound.pipeline.training import trained, training_stage
 from gradbound.pipeline.workbench import Workbench
-from gradbound.variational.gradient_posterior import fit_gradient_posterior
+from gradbound.posteriors.certifying.procedure import certify_examples
+from gradbound.posteriors.dziugaite_roy import measure_dziugaite_roy
+from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
+from gradbound.posteriors.gradient import fit_gradient_posterior
+from gradbound.posteriors.isotropic import probe_isotropic
+from gradbound.store.files import Artifact
+from gradbound.store.stages import Stage, Store
 
 
 def posterior_stage(bench: Workbench) -> Stage:

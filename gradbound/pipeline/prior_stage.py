@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 
-from gradbound.files import Artifact, load_artifact
 from gradbound.measure.losses import LOSSES
 from gradbound.measure.prior import PriorProber, draw_blocks
-from gradbound.pipeline.store import Stage, Store
 from gradbound.pipeline.workbench import Workbench
+from gradbound.store.files import Artifact, load_artifact
+from gradbound.store.stages import Stage, Store
 
 
 def prior_stages(bench: Workbench) -> list[Stage]:

@@ -26,10 +26,10 @@ from gradbound.checks import (
     setting,
     some,
 )
+from gradbound.config.settings import POSTERIORS, PosteriorSettings, PriorSettings, TrainSettings
 from gradbound.data.sources import check_options
 from gradbound.errors import SettingError
 from gradbound.models.spec import ModelSpec
-from gradbound.settings import POSTERIORS, PosteriorSettings, PriorSettings, TrainSettings
 
 log = logging.getLogger(__name__)
 

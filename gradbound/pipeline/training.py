@@ -8,13 +8,13 @@ from torch import nn
 
 from gradbound.bounds import logspace
 from gradbound.bounds.draws import summarise
-from gradbound.files import Artifact, load_artifact, save_artifact
 from gradbound.measure.losses import LOSSES
 from gradbound.measure.runtime import to_arrays
 from gradbound.measure.tracking import measure_point
 from gradbound.measure.train import evaluate, train
-from gradbound.pipeline.store import Stage, Store, load_if_whole
 from gradbound.pipeline.workbench import Workbench
+from gradbound.store.files import Artifact, load_artifact, save_artifact
+from gradbound.store.stages import Stage, Store, load_if_whole
 
 SPLITS = ("train", "test")
 

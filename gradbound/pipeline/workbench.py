@@ -10,10 +10,10 @@ from torch import nn
 from gradbound.data.sources import open_source
 from gradbound.data.split import Source, Split
 from gradbound.errors import DataError, ModelError
-from gradbound.files import digest
 from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import seeded
 from gradbound.pipeline.run import Run
+from gradbound.store.files import digest
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")

@@ -7,7 +7,6 @@ from pathlib import Path
 from joblib import Parallel, cpu_count, delayed
 
 from gradbound.errors import StoreError
-from gradbound.files import write_atomically
 from gradbound.report import figures, own_tables, paper_tables
 from gradbound.report.claims import claim_rows
 from gradbound.report.page import provenance_rows, render_page
@@ -16,6 +15,7 @@ from gradbound.report.results import COLUMNS, result_rows, summary_rows
 from gradbound.report.study import Study
 from gradbound.report.table import Table
 from gradbound.report.text import csv_text
+from gradbound.store.files import write_atomically
 
 log = logging.getLogger(__name__)
 

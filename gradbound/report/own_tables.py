@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from gradbound.certificates.rounding import rounded_up
+from gradbound.bounds.risk import rounded_up
 from gradbound.report.quantities import OURS
 from gradbound.report.spread import Spread
 from gradbound.report.study import Study, caveats

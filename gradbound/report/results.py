@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from gradbound.bounds.logspace import LOG_10, exp
 from gradbound.errors import StoreError
-from gradbound.pipeline.printing import reductions
-from gradbound.pipeline.records import Record
 from gradbound.report.spread import Spread
 from gradbound.report.study import Cell, coordinates, merged_runs
+from gradbound.report.terminal import reductions
+from gradbound.store.records import Record
 
 if TYPE_CHECKING:
     import pandas as pd

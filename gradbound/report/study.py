@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradbound.pipeline.printing import reductions
-from gradbound.pipeline.records import Record, Records
 from gradbound.report.spread import Spread
+from gradbound.report.terminal import reductions
+from gradbound.store.records import Record, Records
 
 USUAL_READINGS = ("stated", "matched")
 DATASET_ORDER = ("mnist", "mnist_sample", "cifar10", "gaussian_mixture")

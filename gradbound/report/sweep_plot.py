@@ -11,12 +11,12 @@ from typing import Any
 
 from gradbound.checks import one_of
 from gradbound.errors import SettingError
-from gradbound.files import write_atomically
 from gradbound.report.plotting import Line, Panel, Point, draw, rendered, styled
 from gradbound.report.results import COLUMNS, result_rows
 from gradbound.report.spread import Spread
 from gradbound.report.study import Study, profile_tag
 from gradbound.report.text import csv_text
+from gradbound.store.files import write_atomically
 
 Row = dict[str, Any]
 # Columns that vary with the bound and λ; the others have one value for a run.

@@ -4,12 +4,12 @@ import sys
 
 import numpy as np
 import pytest
+from coverage_cases import CASES, coverage
 from scipy.integrate import quad
 from scipy.stats import norm
 
 from gradbound.bounds import whole
 from gradbound.bounds.complexity import Setting, complexities, theorem_3_6_by_draws
-from gradbound.bounds.coverage import CASES, coverage
 from gradbound.bounds.draws import Draw, label_balance, pack, summarise
 from gradbound.bounds.posterior_gradient import (
     PosteriorMeasurement,

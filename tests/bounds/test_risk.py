@@ -8,7 +8,7 @@ from scipy.stats import binom
 from gradbound import kl_inverse
 from gradbound.bounds import risk
 from gradbound.bounds.binary_kl import kl_inverse_lower
-from gradbound.certificates.rounding import rounded_up
+from gradbound.bounds.risk import rounded_up
 
 
 def exact_kl(r, p):

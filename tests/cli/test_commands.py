@@ -11,9 +11,9 @@ from helpers import ROOT, TINY, forbid_networks, stored
 import gradbound
 from gradbound import models
 from gradbound.cli import report, run, status
-from gradbound.cli.composer import Composer
-from gradbound.cli.expand import Expander
-from gradbound.cli.overrides import parse_command_line
+from gradbound.config.composer import Composer
+from gradbound.config.expand import Expander
+from gradbound.config.overrides import parse_command_line
 
 CONFIGS = sorted((path.parent.name, path.stem) for path in (ROOT / "conf").glob("*/*.yaml"))
 REQUIRED = {

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from gradbound import models
+from gradbound.config.settings import PriorSettings
 from gradbound.fast import conv_pool
 from gradbound.fast.mlp_sweep import mlp_layers
 from gradbound.measure.covariance import measure_covariance
@@ -14,7 +15,6 @@ from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
 from gradbound.measure.losses import LOSSES
 from gradbound.measure.prior import PriorProber
-from gradbound.settings import PriorSettings
 
 
 def block(inputs, outputs, size=3, padding=1):

@@ -7,14 +7,14 @@ from helpers import blobs, small_mlp
 from torch import nn
 from torch.nn import functional
 
-from gradbound.files import load_artifact, save_artifact
+from gradbound.config.settings import IsotropicSettings, TrainSettings
 from gradbound.measure.examples import Examples
-from gradbound.measure.isotropic import probe_isotropic
 from gradbound.measure.layers import calibrate
 from gradbound.measure.losses import nll
 from gradbound.measure.runtime import torch_generator
 from gradbound.measure.train import evaluate, train
-from gradbound.settings import IsotropicSettings, TrainSettings
+from gradbound.posteriors.isotropic import probe_isotropic
+from gradbound.store.files import load_artifact, save_artifact
 
 
 def test_training_is_sgd_with_momentum():

@@ -15,9 +15,9 @@ from helpers import SMALL, TINY, stored
 import gradbound
 from gradbound.cli import report, status
 from gradbound.errors import ModelError, StoreError
-from gradbound.files import Artifact
 from gradbound.pipeline import training
-from gradbound.pipeline.store import STAGE_VERSIONS, Stage, Store
+from gradbound.store.files import Artifact
+from gradbound.store.stages import STAGE_VERSIONS, Stage, Store
 
 
 def state(out, capsys):

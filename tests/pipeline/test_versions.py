@@ -10,9 +10,9 @@ from helpers import ROOT, stored
 import gradbound
 from gradbound import models
 from gradbound.data.builtin import mnist_sample
-from gradbound.files import load_artifact
-from gradbound.pipeline.records import Records
-from gradbound.pipeline.store import STAGE_VERSIONS
+from gradbound.store.files import load_artifact
+from gradbound.store.records import Records
+from gradbound.store.stages import STAGE_VERSIONS
 
 FIXTURE = ROOT / "tests/fixtures/format_1"
 BASE = ("profile=paper", "device=cpu", "dataset=mnist_sample", "model.depth=2", "model.width=3")

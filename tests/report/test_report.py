@@ -10,12 +10,12 @@ import pytest
 from helpers import ROOT, SMALL, forbid_networks
 
 from gradbound.cli import report, run
-from gradbound.pipeline.records import Records
 from gradbound.report import comparison, text
 from gradbound.report.build import write_tables
 from gradbound.report.claims import claim_rows
 from gradbound.report.spread import Spread
 from gradbound.report.study import Study, caveats
+from gradbound.store.records import Records
 
 REFERENCE = ROOT / "outputs/reference"
 ODD = r"=<b>&100%_$x^|\input{y}"

@@ -1,0 +1,1 @@
+"""The public functions. `gradbound` exports each under its own name."""

@@ -1,1 +1,0 @@
-"""Risk certificates on the 0-1 loss."""

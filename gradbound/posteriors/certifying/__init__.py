@@ -1,0 +1,1 @@
+"""Risk certificates: their examples, arithmetic, file and verification."""

@@ -1,0 +1,1 @@
+"""Diagonal Gaussians over the weights of any model: priors, sampling and fitting."""

@@ -1,0 +1,151 @@
+"""Training a posterior on the posterior gradient bound, and measuring that bound's parts."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.polynomial import legendre
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from gradbound.bounds.posterior_gradient import PosteriorMeasurement, lambda_grid
+from gradbound.bounds.terms import Sample
+from gradbound.config.settings import GradientSettings
+from gradbound.data.split import proportional_subset
+from gradbound.errors import DataError
+from gradbound.fast.conv_pool import fuse
+from gradbound.measure.covariance import measure_covariance
+from gradbound.measure.examples import Examples
+from gradbound.measure.gradients import measure_draw
+from gradbound.measure.losses import LOSSES, Loss
+from gradbound.measure.runtime import seeded
+from gradbound.posteriors.gaussian.fit import PriorFamily, check_prior_draw, fit_posterior
+from gradbound.posteriors.gaussian.fresh import reinitialise
+from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
+from gradbound.progress import progress
+
+# The penalty's covariance comes from this many training values: every step reads all of them.
+PENALTY_COVARIANCE_FLOATS = 20_000_000
+LOSS_BLOCK, LOSS_PASSES = 250, 2
+_NODES, _WEIGHTS = legendre.leggauss(3)
+
+
+class GradientObjective:
+    """E_q L_S + (E_q[T + R] + KL)/λ on a batch, with one draw shared by its examples."""
+
+    def __init__(
+        self, model: nn.Module, train: Examples, loss: Loss, covariance: str | float, seed: int
+    ) -> None:
+        self.model, self.loss, self.m = fuse(model, "penalty"), loss, len(train)
+        size = PENALTY_COVARIANCE_FLOATS // train.x[0].numel()
+        labels = train.y.cpu().numpy()
+        size = max(size, math.ceil(3 * len(train) / np.unique(labels, return_counts=True)[1].min()))
+        sample = train.take(proportional_subset(labels, size, seed))
+        self.covariance = measure_covariance(covariance, sample)
+        self.a = 0.1
+        self._slopes: list[Tensor] = []
+
+    def _penalty(self, losses: Tensor, s: Tensor, labels: Tensor) -> Tensor:
+        """(T + R)/λ by three-point Gauss–Legendre quadrature."""
+        alphas = losses.new_tensor(self.a * (_NODES + 1) / 2)
+        tilted = torch.softmax(-alphas[:, None] * losses, dim=1)
+        members = (labels[:, None] == labels.unique()).to(losses)
+        shares = (tilted @ members).clamp_min(1e-30)
+        label_kl = (shares * (shares / members.mean(0)).log()).sum(1)
+        integrand = tilted @ s.to(losses) / 2 + label_kl / alphas**2
+        return integrand @ losses.new_tensor(self.a * _WEIGHTS / 2)
+
+    def batch_loss(self, q: Gaussian, batch: Examples, warmed: float) -> Tensor:
+        x = batch.x.requires_grad_()
+        losses = self.loss(functional_call(self.model, q.draw(), (x.clone(),)), batch.y)
+        (gradients,) = torch.autograd.grad(losses.sum(), x, create_graph=True)
+        s = self.covariance.quadratic(gradients.flatten(1), batch.y)
+        penalty = self._penalty(losses.double(), s, batch.y)
+        self._slopes.append(penalty.detach() / self.a)
+        return losses.mean() + warmed * penalty
+
+    def kl_weight(self, kl: float) -> float:
+        """Also moves λ to the minimum of slope·λ/m + KL/λ."""
+        slope = max(float(torch.stack(self._slopes).mean()), 1e-12)
+        self._slopes.clear()
+        self.a = min(2.0, max(0.05, math.sqrt(kl / (self.m * slope))))
+        return 1 / (self.a * self.m)
+
+
+@dataclass(frozen=True)
+class GradientFit:
+    """`further_loss` is E_q of the loss on held-out examples that the bound did not use."""
+
+    posterior: StochasticNet
+    measurement: PosteriorMeasurement
+    further_loss: float
+
+
+@torch.no_grad()
+def _expected_loss(net: StochasticNet, examples: Examples, loss: Loss) -> float:
+    """Over exactly these examples, with a fresh draw for each block of them."""
+    total = torch.zeros((), dtype=torch.float64, device=examples.x.device)
+    network = fuse(net.model, "training")
+    for _ in range(LOSS_PASSES):
+        for block in examples.shuffled_batches(LOSS_BLOCK, torch.default_generator):
+            total += loss(functional_call(network, net.q.draw(), (block.x,)), block.y).sum()
+    return float(total) / (LOSS_PASSES * len(examples))
+
+
+def _expected_terms(
+    net: StochasticNet, examples: Examples, loss: Loss, settings: GradientSettings, m: int
+) -> np.ndarray:
+    """Rows E_q T, E_q R and E_q Φ. All examples share each draw, or R would average away."""
+    examples = examples.take(examples.y.argsort(stable=True))
+    covariance, labels = measure_covariance(settings.covariance, examples), examples.y.cpu().numpy()
+    rows = []
+    for _ in progress(range(settings.draws), "probing the posterior", "draw"):
+        draw = measure_draw(net.sample_model().requires_grad_(False), examples, loss, covariance)
+        assert draw.s is not None
+        terms = Sample(draw.loss, draw.s, labels).terms(lambda_grid(m), m)
+        rows.append([(t.gradient, t.label, t.log_mgf) for t in terms])
+    return np.mean(rows, axis=0).T
+
+
+def _halves(held_out: Examples, train: Examples, seed: int) -> tuple[Examples, Examples]:
+    """Split by class, so that T and R see every class of the training data."""
+    labels = held_out.y.cpu().numpy()
+    for label in train.y.unique().tolist():
+        if (count := int((labels == label).sum())) < 4:
+            raise DataError(f"Class {label} has {count} held-out examples; this bound needs four.")
+    first = proportional_subset(labels, len(labels) // 2, seed)
+    return held_out.take(first), held_out.take(np.delete(np.arange(len(labels)), first))
+
+
+def fit_gradient_posterior(
+    model: nn.Module,
+    train: Examples,
+    held_out: Examples,
+    loss: Loss,
+    settings: GradientSettings,
+    seed: int,
+) -> GradientFit:
+    """Overwrites `model`. Half of `held_out` gives T, R and Σ_y; half is kept for comparison."""
+    plug_in, further = _halves(held_out, train, seed)
+    reinitialise(model, settings.centre, settings.independent, seed)
+    family = PriorFamily.around(model, scale=1.0, tune="layer")
+    check_prior_draw(model, family, train, seed, has_logit_per_class=loss in LOSSES.values())
+    objective = GradientObjective(model, train, loss, settings.covariance, seed)
+    fit = fit_posterior(family, objective, train, settings, seed)
+    net = StochasticNet(model, fit.posterior)
+    with seeded(seed, "measure"):
+        measured_on = plug_in if settings.split == "test" else train
+        gradient, label, log_mgf = _expected_terms(net, measured_on, loss, settings, len(train))
+        measurement = PosteriorMeasurement(
+            m=len(train),
+            empirical=_expected_loss(net, train, loss),
+            kl=fit.posterior.kl(fit.prior),
+            log_prior_choices=family.log_size,
+            gradient=gradient.tolist(),
+            label=label.tolist(),
+            log_mgf=log_mgf.tolist(),
+            full_covariance=settings.covariance == "full",
+            plug_ins_held_out=settings.split == "test",
+        )
+        return GradientFit(net, measurement, _expected_loss(net, further, loss))

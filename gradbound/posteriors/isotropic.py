@@ -1,0 +1,84 @@
+"""The empirical loss of q = N(ŵ, σ_q² I) around the SGD solution, over a grid of σ_q."""
+
+import math
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradbound.bounds.whole import Candidate, isotropic_kl
+from gradbound.config.settings import IsotropicSettings
+from gradbound.measure.examples import Examples
+from gradbound.measure.gradients import measure_draw
+from gradbound.measure.inspection import private_copy
+from gradbound.measure.layers import drawn_parameters, running_normalisations
+from gradbound.measure.losses import Loss
+from gradbound.measure.runtime import full_precision, torch_generator
+from gradbound.progress import progress
+from gradbound.store.files import Artifact
+
+# σ_q/σ_p. Above 1 the KL grows along with the loss; at small λ the best ratio is close to 1.
+STD_RATIOS = (1, 0.97, 0.93, 0.87, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.14, 0.1, 0.05, 0.02, 0.005)
+SELECTION_SHARE = 0.5
+
+
+@torch.no_grad()
+def _block_losses(
+    model: nn.Module,
+    examples: Examples,
+    loss: Loss,
+    stds: list[float],
+    draws: int,
+    generator: torch.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Mean, standard error and maximum for each σ_q, with a fresh draw for each block."""
+    noisy = private_copy(model).requires_grad_(False)
+    blocks = torch.randperm(len(examples), generator=generator).tensor_split(
+        min(draws, len(examples))
+    )
+    means, maxima = np.zeros((2, len(blocks), len(stds)))
+    for row, indices in enumerate(progress(blocks, "posterior", "draw")):
+        block = examples.take(indices)
+        noise = [torch.randn(w.shape, generator=generator).to(w) for w in model.parameters()]
+        for column, std in enumerate(stds):
+            for target, centre, z in zip(
+                noisy.parameters(), model.parameters(), noise, strict=True
+            ):
+                torch.add(centre, z, alpha=std, out=target)
+            losses = measure_draw(noisy, block, loss, None).loss
+            means[row, column], maxima[row, column] = losses.mean(), losses.max()
+    mean = np.average(means, axis=0, weights=[len(indices) for indices in blocks])
+    return mean, means.std(axis=0, ddof=1) / math.sqrt(len(blocks)), maxima.max(axis=0)
+
+
+def probe_isotropic(
+    model: nn.Module,
+    train: Examples,
+    loss: Loss,
+    prior_variance: float,
+    settings: IsotropicSettings,
+    seed: int,
+) -> Artifact:
+    weights = list(model.parameters())
+    if len(drawn_parameters(model)) < len(weights) or running_normalisations(model):
+        note = "no whole bound: the prior fixes the normalisation layers, and training moved them"
+        return Artifact(info={"candidates": [], "note": note})
+    generator = torch_generator(seed, "isotropic")
+    stds = [ratio * math.sqrt(prior_variance) for ratio in STD_RATIOS]
+    size = min(settings.examples or len(train), len(train))
+
+    def measure(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        sample = train.take(torch.randperm(len(train), generator=generator)[: max(2, count)])
+        with full_precision():
+            return _block_losses(model, sample, loss, stds, settings.draws, generator)
+
+    selection, _, selection_max = measure(int(SELECTION_SHARE * size))
+    fresh = measure(size)
+    count = sum(weight.numel() for weight in weights)
+    norm_sq = sum(float(weight.detach().double().square().sum()) for weight in weights)
+    candidates = [
+        Candidate(std, isotropic_kl(count, norm_sq, std**2, prior_variance), *map(float, measured))
+        for std, *measured in zip(stds, selection, selection_max, *fresh, strict=True)
+    ]
+    return Artifact(info={"candidates": [asdict(q) for q in candidates], "note": ""})

@@ -1,0 +1,1 @@
+"""Files, stages and typed records (docs/store.md). No torch and no Hydra."""

@@ -1,0 +1,246 @@
+"""The small JSON files that say which runs are planned, done and failed, and what they hold."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, NotRequired, Required, TypedDict, TypeVar, cast
+
+from gradbound.store.files import (
+    FORMAT_VERSION,
+    DamagedFileError,
+    check_format,
+    digest,
+    write_atomically,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Row(TypedDict, total=False):
+    """One bound at one λ. docs/reports.md explains each key as a column of results.csv."""
+
+    bound: Required[str]
+    kind: Required[str]
+    note: str
+    lam: float
+    loss: str
+    m: int
+    delta: float
+    confidence: float
+    empirical: float
+    empirical_error: float
+    empirical_upper: float
+    log10_complexity: float
+    largest_share: float
+    kl: float
+    confidence_term: float
+    value: float
+    log10_value: float
+    log10_gap: float
+    held_out: float
+    prior_variance: float
+    posterior_std: float
+    posterior_draws: int
+    posterior_t: float
+    posterior_r: float
+    posterior_phi: float
+    phi_over_t: float
+    phi_over_t_plus_r: float
+
+
+class CurvePoint(TypedDict):
+    """The weights after `epoch` epochs, at one λ. The terms are estimates on held-out examples."""
+
+    epoch: int
+    train_loss: float
+    train_accuracy: float
+    test_loss: float
+    test_accuracy: float
+    mean_loss: float
+    mean_grad_sq: float
+    mean_s: float
+    lam: float
+    log_mgf: float
+    gradient: float
+    label: float
+    log10_jensen: float
+    log10_on_average: float | None
+
+
+class ReadingLabel(TypedDict):
+    """The conventions of a reading that the report applies."""
+
+    name: str
+    inferred: bool
+    variance_axis: str
+    gradient_norm_divisor: float
+
+
+class RunLabels(TypedDict):
+    """`reduced` maps each setting that departs from the full protocol to [used, full]."""
+
+    experiment: str
+    profile: str
+    reading: ReadingLabel
+    reduced: dict[str, Any]
+
+
+class RunConfig(TypedDict):
+    """A run's resolved settings. A group that is switched off is None."""
+
+    dataset: dict[str, Any]
+    model: dict[str, Any]
+    prior: dict[str, Any] | None
+    train: dict[str, Any] | None
+    posterior: dict[str, Any] | None
+    seed: int
+    delta: float
+    loss: str
+    lam: list[float | str]
+    bounds: list[str] | None
+
+
+class Provenance(TypedDict):
+    """The machine and the code that computed something."""
+
+    device: str
+    hardware: str
+    threads: int
+    commit: str | None
+    versions: dict[str, str]
+
+
+class StageOrigin(Provenance):
+    """Where one of a run's stages was computed, and how long it took."""
+
+    stage: str
+    key: str
+    seconds: float
+    fast_paths: NotRequired[list[str]]
+
+
+class ByDraws(TypedDict):
+    """Theorem 3.6's estimate at one λ, as pairs (number of draws, log₁₀ C)."""
+
+    lam: float
+    log10_complexity: list[tuple[int, float]]
+
+
+class PlannedRun(TypedDict):
+    """What is known of a run before it has run. Its seeds share a `setting_id`."""
+
+    run_id: str
+    setting_id: str
+    description: str
+    labels: RunLabels
+    config: RunConfig
+
+
+class Record(PlannedRun):
+    """A finished run. `scores` are the SGD solution's, and `statistics` the prior's."""
+
+    status: str
+    m: int
+    classes: int
+    parameters: int
+    scores: dict[str, float]
+    statistics: dict[str, Any]
+    rows: list[Row]
+    by_draws: NotRequired[ByDraws]
+    curves: NotRequired[list[CurvePoint]]
+    note: str
+    certificate: str | None
+    origins: list[StageOrigin]
+    finished: str
+
+
+class FailedRun(TypedDict):
+    """Why a run failed."""
+
+    description: str
+    cause: str
+    traceback: NotRequired[str]
+
+
+def flat_settings(config: RunConfig) -> dict[str, Any]:
+    """Every setting under the name that the user types, such as `model.depth`.
+
+    A group's own entry, such as `model`, holds the name of its option.
+    """
+    flat: dict[str, Any] = {}
+
+    def add(key: str, value: Any) -> None:
+        if isinstance(value, dict) and value:
+            for inner, item in value.items():
+                add(f"{key}.{inner}", item)
+        else:
+            flat[key] = value
+
+    for key, value in config.items():
+        if key not in ("dataset", "model", "prior", "train", "posterior"):
+            add(key, value)
+            continue
+        group = dict(cast(dict[str, Any] | None, value) or {"name": "none"})
+        flat[key] = group.pop("name", {"prior": "gaussian", "train": "sgd"}.get(key))
+        nested = group.pop("options" if key == "dataset" else "arguments", {})
+        for name, item in (group | nested).items():
+            add(f"{key}.{name}", item)
+    return flat
+
+
+Stored = TypeVar("Stored")
+
+
+class RecordFolder(Generic[Stored]):
+    """A folder with a checksummed file for each name, so that two folders merge by copying."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, name: str) -> Path:
+        """Where the record of this name is, or would be."""
+        return self.folder / f"{name}.json"
+
+    def write(self, name: str, record: Stored) -> None:
+        """Atomically, replacing any record of this name."""
+        plain = json.loads(json.dumps(record))
+        content = {"format": FORMAT_VERSION, "sha256": digest(plain), "record": plain}
+        write_atomically(self.path(name), json.dumps(content, separators=(",", ":")) + "\n")
+
+    def read(self, name: str) -> Stored | None:
+        """None if there is none, or if it is damaged."""
+        path = self.path(name)
+        try:
+            content = json.loads(path.read_bytes())
+            check_format(content["format"], path)
+            if content["sha256"] != digest(content["record"]):
+                raise ValueError("its checksum differs")
+            if not name.startswith(content["record"].get("run_id", "")):
+                raise ValueError("it holds another run")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError, DamagedFileError) as error:
+            log.warning("%s is damaged (%s); its command will compute it again.", path, error)
+            return None
+        return cast(Stored, content["record"])
+
+    def remove(self, name: str) -> None:
+        """Touches the folder only if the record exists, as it may be read-only."""
+        if self.path(name).exists():
+            self.path(name).unlink(missing_ok=True)
+
+    def items(self) -> Iterator[tuple[str, Stored]]:
+        """Every whole record with its name, in the order of the names."""
+        for path in sorted(self.folder.glob("[!.]*.json")):
+            if (record := self.read(path.stem)) is not None:
+                yield path.stem, record
+
+
+class Records:
+    """The planned, finished and failed runs of one output folder."""
+
+    def __init__(self, output_dir: Path) -> None:
+        self.planned = RecordFolder[PlannedRun](output_dir / "planned")
+        self.done = RecordFolder[Record](output_dir / "runs")
+        self.failed = RecordFolder[FailedRun](output_dir / "failures")

@@ -1,1 +1,0 @@
-"""Diagonal Gaussian posteriors over the weights of any model: priors, sampling and fitting."""
