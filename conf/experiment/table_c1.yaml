@@ -8,3 +8,5 @@ shared:
   prior.draws: 32
 cases:
   - each: {model: [resnet18, resnet18_noskip, resnet18_nobn, resnet18_noskip_nobn]}
+  # The C column needs no training, so a profile that narrows the trained nets can leave these wide.
+  - {train: none, each: {model: [resnet18, resnet18_noskip, resnet18_nobn, resnet18_noskip_nobn]}}

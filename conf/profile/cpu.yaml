@@ -12,8 +12,10 @@ rules:
     set: {posterior.epochs: 4, posterior.draws: 10000}
   - when: {experiment: draws}
     set: {prior.draws: 256, prior.examples: 1000}
-  - when: {experiment: table_c1}
+  - when: {experiment: table_c1, train: sgd}
     set: {model.width: 8, train.epochs: 3, prior.draws: 4, prior.examples: 1000}
+  - when: {experiment: table_c1, train: none}
+    set: {prior.draws: 2, prior.examples: 500}
   - when: {experiment: label_balance}
     set: {seed: 0, prior.draws: 1, prior.examples: 1000}
   - when: {experiment: label_balance, dataset: cifar100}
