@@ -2,16 +2,22 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from importlib.resources import files
+from typing import Any, Self
+
+import yaml
 
 from gradbound.errors import SettingError
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """What a setting allows, in words and as a test. `a | b` allows either."""
+
     allowed: str
     accepts: Callable[[Any], bool]
     canonical: Callable[[Any], Any] = lambda value: value
@@ -35,10 +41,12 @@ def _is_number(value: Any) -> bool:
 
 
 def number(allowed: str, condition: Callable[[float], bool]) -> Rule:
+    """A finite number that meets `condition`, as a float."""
     return Rule(allowed, lambda value: _is_number(value) and condition(value), float)
 
 
 def whole(low: int, high: float = math.inf) -> Rule:
+    """A whole number from `low` to `high`, as an int."""
     span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
     return Rule(
         f"a whole number {span}",
@@ -48,6 +56,7 @@ def whole(low: int, high: float = math.inf) -> Rule:
 
 
 def one_of(*choices: str) -> Rule:
+    """One of these words."""
     return Rule(f"one of {', '.join(choices)}", lambda v: isinstance(v, str) and v in choices)
 
 
@@ -65,6 +74,7 @@ def some(rule: Rule, at_least: int = 1) -> Rule:
 
 
 def list_of(rule: Rule) -> Rule:
+    """A list, in which order and repeats count."""
     return Rule(
         f"a list, each member {rule.allowed}",
         lambda value: isinstance(value, list | tuple) and all(map(rule.accepts, value)),
@@ -80,10 +90,13 @@ PROBABILITY = number("a number between 0 and 1, both excluded", lambda value: 0 
 FRACTION = number("a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
 COUNT = whole(1)
 SEED = whole(0)
+# Far above what a study needs, and below what fills the memory before anything is measured.
+MOST_DRAWS, MOST_EPOCHS, MOST_WEIGHT_DRAWS = 1_000_000, 100_000, 100_000_000
 COVARIANCE = one_of("diagonal", "max", "full") | POSITIVE
 
 
 def unknown_key(key: str, known: Iterable[str], prefix: str = "") -> SettingError:
+    """The error for a key that is not among `known`, with the closest one as a hint."""
     names = sorted(known)
     close = difflib.get_close_matches(key, names, n=1)
     hint = f" Did you mean {prefix}{close[0]}?" if close else ""
@@ -91,18 +104,41 @@ def unknown_key(key: str, known: Iterable[str], prefix: str = "") -> SettingErro
 
 
 def refuse_unknown(keys: Iterable[str], known: Collection[str], prefix: str = "") -> None:
+    """Raise for the first key that is not among `known`."""
     for key in keys:
         if key not in known:
             raise unknown_key(str(key), known, prefix)
 
 
-def setting(default: Any, rule: Rule) -> Any:
-    return dataclasses.field(default=default, metadata={"rule": rule})
+@functools.cache
+def conf_defaults(option: str) -> dict[str, Any]:
+    """The values in conf/<option>.yaml, such as "train/sgd". Each default is written only there."""
+    return dict(yaml.safe_load(files("gradbound.conf").joinpath(f"{option}.yaml").read_bytes()))
+
+
+def setting(rule: Rule, unkeyed: Any = dataclasses.MISSING) -> Any:
+    """A field of a `Checked` class.
+
+    At the value `unkeyed` it is left out of stored keys. Give a new setting the value that means
+    "as before", and results stored without it are still found.
+    """
+    return dataclasses.field(metadata={"rule": rule, "unkeyed": unkeyed})
 
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
-    """A frozen dataclass whose `setting` fields are checked when it is made."""
+    """A frozen dataclass whose `setting` fields are checked when it is made.
+
+    `class Sgd(Checked, conf="train/sgd")` takes its defaults from that file.
+    """
+
+    def __init_subclass__(cls, conf: str | None = None) -> None:
+        inherited = {field.name: field for field in dataclasses.fields(cls)}
+        own = {k: v for k, v in vars(cls).items() if isinstance(v, dataclasses.Field)}
+        for name, field in (inherited | own).items() if conf else ():
+            default = field.metadata["rule"].check(name, conf_defaults(conf)[name])
+            setattr(cls, name, dataclasses.field(default=default, metadata=field.metadata))
+            cls.__annotations__.setdefault(name, field.type)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -112,12 +148,22 @@ class Checked:
 
     @classmethod
     def keys(cls) -> list[str]:
+        """The names of the settings."""
         return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
-    def from_mapping(cls, values: dict[str, Any], prefix: str = "") -> Any:
+    def from_mapping(cls, values: dict[str, Any], prefix: str = "") -> Self:
+        """`prefix` is the group's name as the user types it, for the messages."""
         refuse_unknown(values, cls.keys(), prefix)
         try:
             return cls(**values)
         except SettingError as error:
             raise SettingError(f"{prefix}{error}") from None
+
+    def keyed(self) -> dict[str, Any]:
+        """The settings as they enter a stored key."""
+        return {
+            field.name: value
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.metadata["unkeyed"]
+        }

@@ -9,7 +9,7 @@ from benchmark.scaling import scaling
 
 from gradbound.cli.common import exit_status
 from gradbound.pipeline.provenance import provenance
-from gradbound.pipeline.run import checked_device
+from gradbound.pipeline.resolve import checked_device
 
 
 def main() -> int:

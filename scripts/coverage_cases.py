@@ -12,8 +12,9 @@ from numpy.polynomial.hermite_e import hermegauss
 from scipy.special import expit, ndtr
 
 from gradbound.bounds import risk, whole
-from gradbound.bounds.complexity import Setting, complexities
+from gradbound.bounds.catalogue import complexities
 from gradbound.bounds.draws import Summary
+from gradbound.bounds.evidence import Evidence
 from gradbound.bounds.kinds import CERTIFICATE, ESTIMATE, MODEL_BASED
 from gradbound.bounds.posterior_gradient import (
     PosteriorMeasurement,
@@ -77,7 +78,7 @@ def _paper_complexities(
     }
     terms = {case.lam: [sample.terms([case.lam], case.m)[0] for sample, _ in drawn]}
     summary = Summary(per_draw, terms, case.std**2, None)
-    found = complexities(Setting(summary, case.lam, case.m, case.prior_std**2, linear_weights=2))
+    found = complexities(Evidence(summary, case.lam, case.m, case.prior_std**2, linear_weights=2))
     return {n: c.value for n, c in found.items() if c.value is not None}, per_draw["max_loss"].max()
 
 
@@ -135,7 +136,8 @@ def coverage(case: Case, samples: int = 1000, seed: int = 0) -> list[dict[str, o
                 true_loss,
             )
         germain = [
-            whole.germain(e, k, largest_loss, m, delta) for e, k in zip(empirical, kl, strict=True)
+            whole.germain_value(e, k, largest_loss, m, delta)
+            for e, k in zip(empirical, kl, strict=True)
         ]
         record("germain", ESTIMATE, np.array(germain), true_loss)
         record("posterior_gradient", MODEL_BASED, empirical + gradient_gap, true_loss)

@@ -7,13 +7,12 @@ from torch import nn
 
 from gradbound.bounds.posterior_gradient import GradientBound, posterior_gradient_bound
 from gradbound.checks import PROBABILITY, SEED
-from gradbound.config.settings import GradientSettings
 from gradbound.measure.inspection import private_copy
 from gradbound.measure.losses import Loss, resolve_loss
 from gradbound.measure.runtime import isolated
 from gradbound.measure.user_data import as_examples
 from gradbound.posteriors.gaussian.net import StochasticNet
-from gradbound.posteriors.gradient import fit_gradient_posterior
+from gradbound.posteriors.gradient import GradientSettings, fit_gradient_posterior
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def gradient_bound(
     The model's weights are not used. `held_out` must have played no part in choosing anything.
     `settings` are the keys of conf/posterior/gradient.yaml.
     """
-    checked = GradientSettings.from_mapping(settings)
+    checked = GradientSettings.from_mapping({"epochs": None} | settings)
     delta, seed = PROBABILITY.check("delta", delta), SEED.check("seed", seed)
     with isolated():
         network = private_copy(model)

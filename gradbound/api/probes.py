@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradbound.bounds.complexity import Complexity, Setting, complexities
+from gradbound.bounds.catalogue import complexities
+from gradbound.bounds.complexity import Complexity
 from gradbound.bounds.draws import summarise
+from gradbound.bounds.evidence import Evidence
 from gradbound.bounds.terms import Sample, Terms, normalised_weights
 from gradbound.checks import COUNT, POSITIVE, SEED
 from gradbound.config.settings import PriorSettings
@@ -112,7 +114,7 @@ class PriorProbe:
         """Each estimate of the complexity term C(λ, p), by the name that results.csv uses."""
         lam, m = POSITIVE.check("lam", lam), COUNT.check("m", m)
         summary = summarise(self.blocks, [lam], m)
-        return complexities(Setting(summary, lam, m, self.variance, self.linear_weights))
+        return complexities(Evidence(summary, lam, m, self.variance, self.linear_weights))
 
     def diagnostics(self, lam: float, m: int) -> dict[str, Any]:
         """`statistics`, and the shares of draws with Φ > T and with Φ > T + R."""

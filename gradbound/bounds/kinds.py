@@ -3,3 +3,4 @@
 ESTIMATE = "estimate"
 MODEL_BASED = "model-based"
 CERTIFICATE = "certificate"
+KINDS = (ESTIMATE, MODEL_BASED, CERTIFICATE)

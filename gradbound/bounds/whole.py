@@ -1,4 +1,4 @@
-"""Whole bounds on E_q L_D for the posterior q = N(ŵ, σ_q² I) around the SGD solution."""
+"""Whole bounds on E_q L_D for the posterior q = N(ŵ, σ_q² I) around the trained weights."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,41 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradbound.bounds import logspace
+from gradbound.bounds.complexity import Complexity
+from gradbound.bounds.evidence import Candidate, Evidence
+from gradbound.bounds.kinds import ESTIMATE
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A bound on the posterior's expected loss, or None with the reason in `note`.
+
+    `posterior` holds its empirical loss and KL. `log_gap` is ln(value − empirical loss), given
+    where `value` may be beyond float64.
+    """
+
+    value: float | None
+    kind: str = ESTIMATE
+    note: str = ""
+    posterior: Candidate | None = None
+    complexity: Complexity | None = None
+    log_gap: float | None = None
+
+    @property
+    def log10_value(self) -> float | None:
+        """It stays finite where `value` does not."""
+        if self.log_gap is None or self.posterior is None:
+            return None if self.value is None else logspace.log(self.value) / logspace.LOG_10
+        return _log_sum(self.posterior.loss, self.log_gap) / logspace.LOG_10
+
+    def __repr__(self) -> str:
+        if self.log10_value is None:
+            return f"undefined: {self.note}"
+        return f"expected loss ≤ {logspace.format_log10(self.log10_value)} ({self.kind})"
+
+
+def _log_sum(value: float, log_other: float) -> float:
+    return float(np.logaddexp(logspace.log(value), log_other))
 
 
 def isotropic_kl(count: int, distance_sq: float, variance: float, prior_variance: float) -> float:
@@ -14,45 +49,34 @@ def isotropic_kl(count: int, distance_sq: float, variance: float, prior_variance
     return (count * (ratio - 1 - math.log(ratio)) + distance_sq / prior_variance) / 2
 
 
-def log_gap(log_complexity: float, kl: float, lam: float, delta: float) -> float:
-    """Theorem 2.1: ln of (C + KL + ln(1/δ))/λ."""
-    return float(np.logaddexp(log_complexity, math.log(kl - math.log(delta)))) - math.log(lam)
+def theorem_2_1(complexity: Complexity, evidence: Evidence) -> Bound:
+    """E_q L_S + (C + KL + ln(1/δ))/λ. Without a posterior, the bound holds C alone."""
+    q = evidence.posterior
+    if q is None or complexity.log_value is None:
+        return Bound(None, complexity.kind, complexity.note, complexity=complexity)
+    assert evidence.delta is not None
+    log_sum = _log_sum(q.kl - math.log(evidence.delta), complexity.log_value)
+    log_gap = log_sum - math.log(evidence.lam)
+    value = logspace.exp(_log_sum(q.loss, log_gap))
+    return Bound(value, complexity.kind, complexity.note, q, complexity, log_gap)
 
 
-def log_whole_bound(empirical: float, log_of_gap: float) -> float:
-    return float(np.logaddexp(logspace.log(empirical), log_of_gap))
-
-
-def germain(empirical: float, kl: float, largest_loss: float, m: int, delta: float) -> float:
-    """Germain et al. 2016, Corollary 2: B/(1 − e^(−B)) · (1 − exp(−E_q L_S − K/m))."""
+def germain_value(empirical: float, kl: float, largest_loss: float, m: int, delta: float) -> float:
+    """B/(1 − e^(−B)) · (1 − exp(−E_q L_S − (KL + ln(1/δ))/m)), for losses up to B."""
     scale = largest_loss / -math.expm1(-largest_loss) if largest_loss > 0 else 1.0
     return scale * -math.expm1(-empirical - (kl - math.log(delta)) / m)
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """One σ_q. It is chosen by the `selection_` numbers, and the others come from fresh draws."""
+def germain(evidence: Evidence) -> Bound | None:
+    """Germain et al. 2016, Corollary 2. B covers the prior's losses and the posterior's."""
+    delta = evidence.delta
+    if not evidence.candidates or delta is None:
+        return None
+    if evidence.lam != evidence.m:
+        return Bound(None, note="λ is outside the corollary's range, λ = m")
 
-    std: float
-    kl: float
-    selection_loss: float
-    selection_max_loss: float
-    loss: float
-    loss_error: float
-    max_loss: float
+    def value(loss: float, kl: float, max_loss: float) -> float:
+        return germain_value(loss, kl, max(evidence.max_loss, max_loss), evidence.m, delta)
 
-
-def best_for_theorem_2_1(candidates: list[Candidate], lam: float) -> Candidate:
-    """C does not depend on q, so one choice serves every complexity term."""
-    return min(candidates, key=lambda q: q.selection_loss + q.kl / lam)
-
-
-def best_for_germain(
-    candidates: list[Candidate], prior_max_loss: float, m: int, delta: float
-) -> Candidate:
-    return min(
-        candidates,
-        key=lambda q: germain(
-            q.selection_loss, q.kl, max(prior_max_loss, q.selection_max_loss), m, delta
-        ),
-    )
+    q = min(evidence.candidates, key=lambda q: value(q.selection_loss, q.kl, q.selection_max_loss))
+    return Bound(value(q.loss, q.kl, q.max_loss), posterior=q)

@@ -9,9 +9,9 @@ import yaml
 from gradbound.config.composer import Composer
 from gradbound.config.expand import Expander
 from gradbound.config.overrides import parse_command_line
+from gradbound.pipeline.inputs import CommandCache
 from gradbound.pipeline.launch import Launcher
 from gradbound.pipeline.plan import Failure, make_plan
-from gradbound.pipeline.workbench import Cache
 from gradbound.report.terminal import format_record
 from gradbound.store.records import Records
 
@@ -50,10 +50,10 @@ def sweep(
         launcher = Launcher(command.for_hydra, config_dir)
         runs = Expander(composer, command, launcher.is_remote).runs()
         if only == "config":
-            configs = [run.config() | {"lam": run.lam, "device": run.device} for run in runs]
+            configs = [{**run.config(), "device": run.device} for run in runs]
             print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True))
             return 0, []
-        cache = Cache()
+        cache = CommandCache()
         plan = make_plan(runs, cache, remember=only is None)
         print(plan, flush=True)
         if plan.failures and plan.to_do and not only:

@@ -11,19 +11,22 @@ from omegaconf import OmegaConf
 
 from gradbound.checks import refuse_unknown, unknown_key
 from gradbound.config.composer import FRAMES, GROUPS, Composer, setting_errors
+from gradbound.config.labels import Labels, Reading
 from gradbound.config.overrides import CommandLine
-from gradbound.config.settings import POSTERIORS, PriorSettings, TrainSettings
+from gradbound.config.settings import PriorSettings, TrainSettings
 from gradbound.errors import SettingError
-from gradbound.pipeline.run import KEYS, Labels, Reading, Run, runs_from
+from gradbound.pipeline.resolve import KEYS, runs_from
+from gradbound.pipeline.run import Run
+from gradbound.posteriors.registry import POSTERIORS
 
 log = logging.getLogger(__name__)
 
 Layer = dict[str, Any]
 # A key of one of these groups is allowed even where the group is switched off.
 GROUP_KEYS = {
-    "prior": {"variance", *PriorSettings.keys()},
+    "prior": set(PriorSettings.keys()),
     "train": set(TrainSettings.keys()),
-    "posterior": {key for settings in POSTERIORS.values() for key in settings.keys()},  # noqa: SIM118
+    "posterior": {key for kind in POSTERIORS.values() for key in kind.settings_type.keys()},  # noqa: SIM118
 }
 NOT_A_REDUCTION = ("lam", "bounds", "device", "output_dir", "data_dir", "prior.variance")
 ABSENT = object()
@@ -155,12 +158,9 @@ class Expander:
         for run in runs_from(resolved, labels, self.gpus_elsewhere):
             idle = tuple(f"{group}." for group in GROUPS if getattr(run, group) is None)
             departures = {key: pair for key, pair in reduced.items() if not key.startswith(idle)}
-            if (
-                has_protocol
-                and run.variance
-                and run.variance not in _listed(full["prior.variance"])
-            ):
-                departures["prior.variance"] = (run.variance, _listed(full["prior.variance"]))
+            variance = run.prior and run.prior.variance
+            if has_protocol and variance and variance not in _listed(full["prior.variance"]):
+                departures["prior.variance"] = (variance, _listed(full["prior.variance"]))
             yield replace(run, labels=replace(labels, reduced=departures))
 
     def _apply(self, config: dict[str, Any], key: str, value: Any, may_add: bool) -> None:

@@ -33,7 +33,8 @@ def measure_point(
     It works on a copy and with its own random state, so training goes on as it would have.
     """
     with isolated():
-        network, scores = private_copy(model).requires_grad_(False), {}
+        network = private_copy(model).requires_grad_(False)
+        scores: dict[str, float] = {}
         for name, split in splits.items():
             score = evaluate(network, _subset(split, settings.track_examples, seed), loss)
             scores |= {f"{name}_loss": score.loss, f"{name}_accuracy": score.accuracy}

@@ -2,24 +2,23 @@
 
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import cast
 
-from gradbound.bounds import rows as bound_rows
-from gradbound.bounds.complexity import Setting, theorem_3_6_by_draws
+from gradbound.bounds.complexity import theorem_3_6_by_draws
 from gradbound.bounds.draws import summarise
-from gradbound.bounds.rows import BOUNDS_VERSION, Row
-from gradbound.bounds.whole import Candidate
+from gradbound.bounds.evidence import Candidate, Evidence
+from gradbound.bounds.rows import BOUNDS_VERSION, prior_rows
 from gradbound.measure.layers import linear_weight_count
+from gradbound.measure.losses import LOSSES
+from gradbound.pipeline.inputs import RunInputs
 from gradbound.pipeline.posterior_stage import measured_posterior, posterior_stage
 from gradbound.pipeline.prior_stage import prior_stages, probed_blocks
-from gradbound.pipeline.run import NEED_SGD
 from gradbound.pipeline.training import curve_points, tracking_stages, trained, training_stage
-from gradbound.pipeline.workbench import Workbench
-from gradbound.store.files import digest, read_info
-from gradbound.store.records import Record
-from gradbound.store.stages import STAGE_VERSIONS, Stage, Store
+from gradbound.store.files import Artifact, digest, read_info
+from gradbound.store.records import PlannedRun, Record, RunLabels, StageOrigin
+from gradbound.store.stages import Stage, Store
 
-ORIGIN_KEYS = ("device", "hardware", "threads", "commit", "versions")
+ORIGIN_KEYS = ("stage", "device", "hardware", "threads", "commit", "versions", "fast_paths")
 
 
 @dataclass(frozen=True)
@@ -31,119 +30,111 @@ class Identity:
     record_name: str
 
 
-def stages_of(bench: Workbench) -> list[Stage]:
-    run = bench.run
+def stages_of(inputs: RunInputs) -> list[Stage]:
+    """Every stage that the run's numbers rest on."""
+    run = inputs.run
     return [
-        *([training_stage(bench)] if run.train else []),
-        *tracking_stages(bench).values(),
-        *prior_stages(bench),
-        *([posterior_stage(bench)] if run.posterior else []),
+        *([training_stage(inputs)] if run.train else []),
+        *tracking_stages(inputs).values(),
+        *prior_stages(inputs),
+        *([posterior_stage(inputs)] if run.posterior else []),
     ]
 
 
-def identify(bench: Workbench) -> Identity:
-    run, labels = bench.run, bench.run.labels
+def identify(inputs: RunInputs) -> Identity:
+    """From the content of the data, the model and the code, so it reads them all."""
+    run, labels = inputs.run, inputs.run.labels
     stages = [
-        [s.name, STAGE_VERSIONS[s.name], s.inputs | {"seed": None, "solution": None}]
-        for s in stages_of(bench)
+        [stage.name, stage.version, stage.inputs | {"seed": None, "solution": None}]
+        for stage in stages_of(inputs)
     ]
     names = [labels.experiment, labels.profile, run.dataset.name, run.model.name]
-    setting_id = digest([names, asdict(labels.reading), stages, bench.m, run.delta, BOUNDS_VERSION])
+    formulas: list[object] = [BOUNDS_VERSION]
+    if run.posterior and run.posterior.rows_version > 1:
+        formulas.append(run.posterior.rows_version)
+    setting_id = digest([names, asdict(labels.reading), stages, inputs.m, run.delta, *formulas])
     run_id = digest([setting_id, run.seed])[:16]
-    rows = digest([run.lambdas(bench.m), run.bounds])[:6]
+    rows = digest([run.lambdas(inputs.m), run.bounds])[:6]
     return Identity(setting_id[:16], run_id, f"{run_id}-{rows}")
 
 
-def heading(bench: Workbench, identity: Identity) -> Record:
+def heading(inputs: RunInputs, identity: Identity) -> PlannedRun:
     """What is known of a run before it has run."""
-    run = bench.run
+    run = inputs.run
     return {
         "run_id": identity.run_id,
         "setting_id": identity.setting_id,
         "description": run.describe(),
-        "labels": asdict(run.labels),
-        "config": run.config() | {"lam": run.lam, "bounds": run.bounds},
+        "labels": cast(RunLabels, asdict(run.labels)),
+        "config": run.config(),
     }
 
 
-def _prior_results(bench: Workbench, store: Store, candidates: list[Candidate]) -> Record:
-    run, lams = bench.run, bench.run.lambdas(bench.m)
-    summary = summarise(probed_blocks(bench, store), lams, bench.m)
-    linear = bench.model_fact("kd", lambda: linear_weight_count(bench.new_model()))
-    settings = [
-        Setting(summary, lam, bench.m, run.variance, linear if run.variance else None)
-        for lam in lams
-    ]
-    rows = [
-        row
-        for setting in settings
-        for row in bound_rows.prior_rows(setting, candidates, run.delta)
-        if run.bounds is None or row["bound"] in run.bounds
-    ]
-    last = settings[-1]
-    by_draws = theorem_3_6_by_draws(last) if last.has_gradients and last.lam <= last.m else {}
-    return {
-        "rows": rows,
-        "statistics": summary.statistics(),
-        "by_draws": {"lam": last.lam, "log10_complexity": list(by_draws.items())},
-    }
+def _add_prior_results(
+    record: Record, inputs: RunInputs, store: Store, candidates: list[Candidate]
+) -> None:
+    run, m, lams = inputs.run, inputs.m, inputs.run.lambdas(inputs.m)
+    assert run.prior is not None
+    summary, linear = summarise(probed_blocks(inputs, store), lams, m), None
+    # Theorem 3.4 needs a Gaussian prior, and a loss whose Lipschitz constant is known.
+    if run.prior.variance and run.loss in LOSSES:
+        linear = inputs.model_fact("kd", lambda: linear_weight_count(inputs.new_model()))
+    for lam in lams:
+        evidence = Evidence(summary, lam, m, run.prior.variance, linear, run.delta, candidates)
+        record["rows"] += prior_rows(evidence, inputs.bounds)
+    in_range = evidence.has_gradients and evidence.lam <= m
+    by_draws = theorem_3_6_by_draws(evidence) if in_range else {}
+    record["statistics"] = summary.statistics()
+    record["by_draws"] = {"lam": evidence.lam, "log10_complexity": list(by_draws.items())}
 
 
-def _posterior_rows(bench: Workbench, measured: dict[str, Any]) -> list[Row]:
-    run: Any = bench.run
-    if run.posterior_name == "dziugaite_roy":
-        return [bound_rows.dziugaite_roy_row(measured, bench.m, run.delta, run.posterior.delta_mc)]
-    if run.posterior_name == "gradient":
-        return [bound_rows.gradient_row(measured, run.delta)]
-    return list(bound_rows.certificate_rows(measured)) if "certificate" in measured else []
-
-
-def _origins(bench: Workbench, store: Store) -> list[Record]:
+def _origins(inputs: RunInputs, store: Store) -> list[StageOrigin]:
     """Where each stage was computed and how long it took, the prior's blocks summed."""
-    merged: dict[str, Record] = {}
-    for stage in stages_of(bench):
+    merged: dict[str, StageOrigin] = {}
+    for stage in stages_of(inputs):
         if store.path(stage).exists():
             origin = read_info(store.path(stage))["origin"]
-            where = {"stage": stage.name} | {key: origin[key] for key in ORIGIN_KEYS}
-            entry = merged.setdefault(digest(where), where | {"key": stage.key, "seconds": 0.0})
-            entry["seconds"] += origin["seconds"]
+            where = {key: origin[key] for key in ORIGIN_KEYS if key in origin}
+            first = cast(StageOrigin, where | {"key": stage.key, "seconds": 0.0})
+            merged.setdefault(digest(where), first)["seconds"] += origin["seconds"]
     return list(merged.values())
 
 
-def execute(bench: Workbench, store: Store) -> Record:
-    run = bench.run
-    training = trained(bench, store).info if run.train else {}
-    diverged = training.get("diverged", False)
-    measured: dict[str, Any] = {}
-    if run.posterior and not (diverged and run.posterior_name in NEED_SGD):
-        measured = measured_posterior(bench, store).info
-    record: Record = {"rows": [], "statistics": {}}
-    if tracking_stages(bench):
-        record["curves"] = list(curve_points(bench, store))
-    if run.prior:
-        candidates = [Candidate(**candidate) for candidate in measured.get("candidates", [])]
-        record |= _prior_results(bench, store, candidates)
-    rows = record["rows"] + (_posterior_rows(bench, measured) if measured else [])
-    notes = [bench.source.note, measured.get("note")]
+def execute(inputs: RunInputs, store: Store) -> Record:
+    """Compute the stages that are missing, and every bound from them."""
+    run = inputs.run
+    training = trained(inputs, store).info if run.train else {}
+    diverged, posterior = training.get("diverged", False), run.posterior
+    if posterior and diverged and posterior.needs_solution:
+        posterior = None
+    measured = measured_posterior(inputs, store) if posterior else Artifact()
+    notes = [inputs.source.note, measured.info.get("note")]
     if diverged:
         notes.append(f"training diverged by epoch {len(training['history'])}")
 
     def count_parameters() -> int:
-        return sum(parameter.numel() for parameter in bench.new_model().parameters())
+        return sum(parameter.numel() for parameter in inputs.new_model().parameters())
 
-    return (
-        heading(bench, identify(bench))
-        | record
-        | {
-            "status": "diverged" if diverged else "done",
-            "m": bench.m,
-            "classes": bench.source.num_classes,
-            "parameters": bench.model_fact("parameters", count_parameters),
-            "scores": training.get("scores", {}),
-            "rows": [{k: v for k, v in row.items() if v not in (None, "")} for row in rows],
-            "note": "; ".join(filter(None, notes)),
-            "certificate": measured.get("text"),
-            "origins": _origins(bench, store),
-            "finished": datetime.now(UTC).isoformat(),
-        }
-    )
+    record: Record = {
+        **heading(inputs, identify(inputs)),
+        "status": "diverged" if diverged else "done",
+        "m": inputs.m,
+        "classes": inputs.source.num_classes,
+        "parameters": inputs.model_fact("parameters", count_parameters),
+        "scores": training.get("scores", {}),
+        "statistics": {},
+        "rows": [],
+        "note": "; ".join(filter(None, notes)),
+        "certificate": measured.info.get("text"),
+        "origins": [],
+        "finished": "",
+    }
+    if tracking_stages(inputs):
+        record["curves"] = list(curve_points(inputs, store))
+    if run.prior:
+        candidates = posterior.candidates(measured) if posterior else []
+        _add_prior_results(record, inputs, store, candidates)
+    if posterior:
+        record["rows"] += posterior.rows(measured, inputs.m, run.delta)
+    record["origins"], record["finished"] = _origins(inputs, store), datetime.now(UTC).isoformat()
+    return record

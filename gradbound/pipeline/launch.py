@@ -22,10 +22,10 @@ from omegaconf import DictConfig
 
 from gradbound.config.composer import search_path, setting_errors
 from gradbound.fast.allocator import return_freed_memory
+from gradbound.pipeline.inputs import CommandCache
 from gradbound.pipeline.job import cause_of, run_job
 from gradbound.pipeline.plan import Failure, Task
-from gradbound.pipeline.run import checked_device
-from gradbound.pipeline.workbench import Cache
+from gradbound.pipeline.resolve import checked_device
 from gradbound.store.records import Records
 
 # Hydra's own defaults stop a job after an hour and never resume it.
@@ -83,7 +83,7 @@ class Worker:
             claimed_device(tasks[0].run.device, self.sweep_id) as device,
         ):
             print(f"[job {config.job + 1}/{len(self.jobs)}] {_describe(tasks)}", flush=True)
-            return run_job(tasks, Cache(), device, show=False)
+            return run_job(tasks, CommandCache(), device, show=False)
 
 
 class Launcher:
@@ -116,7 +116,7 @@ class Launcher:
         workers = usable_cores() + 1 + workers if workers < 0 else workers
         return max(1, usable_cores() // max(1, min(workers, jobs)))
 
-    def run(self, jobs: list[list[Task]], cache: Cache, show: bool) -> list[Failure]:
+    def run(self, jobs: list[list[Task]], cache: CommandCache, show: bool) -> list[Failure]:
         if not jobs:
             return []
         if self.is_in_process:
@@ -126,7 +126,7 @@ class Launcher:
         return_freed_memory()
         return self._away(jobs)
 
-    def _here(self, jobs: list[list[Task]], cache: Cache, show: bool) -> list[Failure]:
+    def _here(self, jobs: list[list[Task]], cache: CommandCache, show: bool) -> list[Failure]:
         failures, start = [], time.monotonic()
         for number, tasks in enumerate(jobs, 1):
             if len(jobs) > 1:

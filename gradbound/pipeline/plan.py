@@ -1,19 +1,18 @@
 """Which runs are stored and which are left, grouped into jobs that share their data and draws."""
 
-import functools
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gradbound.errors import DataError, ModelError
 from gradbound.pipeline.execute import Identity, heading, identify, stages_of
+from gradbound.pipeline.inputs import CommandCache, RunInputs
 from gradbound.pipeline.run import Run
 from gradbound.pipeline.training import training_stage
-from gradbound.pipeline.workbench import Cache, Workbench
 from gradbound.report.terminal import aligned
 from gradbound.store.files import digest
-from gradbound.store.records import Record, Records
-from gradbound.store.stages import Store, load_if_whole
+from gradbound.store.records import FailedRun, Record, Records
+from gradbound.store.stages import Stage, Store
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,10 @@ class Task:
 class Failure:
     description: str
     cause: str
+
+    def record(self) -> FailedRun:
+        """As it is stored."""
+        return {"description": self.description, "cause": self.cause}
 
 
 @dataclass
@@ -60,19 +63,19 @@ class Plan:
 
 
 def _identified(
-    runs: list[Run], cache: Cache, plan: Plan, remember: bool
-) -> list[tuple[Workbench, Identity]]:
+    runs: list[Run], cache: CommandCache, plan: Plan, remember: bool
+) -> list[tuple[RunInputs, Identity]]:
     """Each distinct run once. One whose data or model cannot be loaded fails here, on its own."""
-    distinct: dict[tuple[Path, str], tuple[Workbench, Identity]] = {}
+    distinct: dict[tuple[Path, str], tuple[RunInputs, Identity]] = {}
     for run in runs:
-        bench, failed = Workbench(run, cache), Records(run.output_dir).failed
+        inputs, failed = RunInputs(run, cache), Records(run.output_dir).failed
         unloadable = "unloadable-" + digest([run.describe(), run.config()])[:16]
         try:
-            identity = identify(bench)
+            identity = identify(inputs)
         except (DataError, ModelError) as error:
             plan.failures.append(Failure(run.describe(), str(error)))
             if remember:
-                failed.write(unloadable, asdict(plan.failures[-1]))
+                failed.write(unloadable, plan.failures[-1].record())
             continue
         failed.remove(unloadable)
         # Two cases can give one run; the one that departs less from the protocol describes it.
@@ -80,29 +83,32 @@ def _identified(
         if key not in distinct or len(run.labels.reduced) < len(
             distinct[key][0].run.labels.reduced
         ):
-            distinct[key] = bench, identity
+            distinct[key] = inputs, identity
     return list(distinct.values())
 
 
-def make_plan(runs: list[Run], cache: Cache, remember: bool = True) -> Plan:
+def make_plan(runs: list[Run], cache: CommandCache, remember: bool = True) -> Plan:
     """With `remember`, the runs to do are noted, so that the status can show them as missing."""
     plan = Plan()
 
     # A deleted stage is no loss to a finished run, but a damaged one should not lie in wait.
-    @functools.cache
-    def is_damaged(path: Path) -> bool:
-        return path.exists() and load_if_whole(path) is None
+    damaged: dict[Path, bool] = {}
 
-    for bench, identity in _identified(runs, cache, plan, remember):
-        run, name = bench.run, identity.record_name
+    def is_damaged(store: Store, stage: Stage) -> bool:
+        if (path := store.path(stage)) not in damaged:
+            damaged[path] = path.exists() and store.load(stage) is None
+        return damaged[path]
+
+    for inputs, identity in _identified(runs, cache, plan, remember):
+        run, name = inputs.run, identity.record_name
         records, store = Records(run.output_dir), Store(run.output_dir)
         record = records.done.read(name)
-        if record and not any(is_damaged(store.path(stage)) for stage in stages_of(bench)):
+        if record and not any(is_damaged(store, stage) for stage in stages_of(inputs)):
             plan.stored.append((run, record))
             continue
         plan.to_do.append(Task(run, name, repairs=record is not None))
         if remember and not records.planned.read(name):
-            records.planned.write(name, heading(bench, identity))
-        if run.train and not store.path(training_stage(bench)).exists():
-            plan.trainings.add(training_stage(bench).key)
+            records.planned.write(name, heading(inputs, identity))
+        if run.train and not store.path(training_stage(inputs)).exists():
+            plan.trainings.add(training_stage(inputs).key)
     return plan

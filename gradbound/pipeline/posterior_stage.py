@@ -1,91 +1,56 @@
-"""The stages that fit and probe a posterior."""
-
-from collections.abc import Callable
-from dataclasses import asdict, replace
-from typing import Any
+"""The stage that fits and measures a posterior of any kind."""
 
 from torch import nn
 
-from gradbound.measure.losses import LOSSES
+from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import isolated, to_tensors
-from gradbound.pipeline.run import NEED_SGD
+from gradbound.pipeline.inputs import RunInputs
 from gradbound.pipeline.training import trained, training_stage
-from gradbound.pipeline.workbench import Workbench
-from gradbound.posteriors.certifying.procedure import certify_examples
-from gradbound.posteriors.dziugaite_roy import measure_dziugaite_roy
-from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
-from gradbound.posteriors.gradient import fit_gradient_posterior
-from gradbound.posteriors.isotropic import probe_isotropic
 from gradbound.store.files import Artifact
 from gradbound.store.stages import Stage, Store
 
 
-def posterior_stage(bench: Workbench) -> Stage:
-    run = bench.run
-    assert run.posterior is not None
-    inputs = bench.identity("train", "test") | {"posterior": asdict(run.posterior)}
-    if run.posterior_name in NEED_SGD:
-        inputs["solution"] = training_stage(bench).key
-    if run.posterior_name == "isotropic":
-        inputs["variance"] = run.variance
-    return Stage(run.posterior_name, inputs)
+class _RunProblem:
+    """A run as `posteriors.kind.Problem` describes it."""
+
+    def __init__(self, inputs: RunInputs, store: Store) -> None:
+        self._inputs, self._store, run = inputs, store, inputs.run
+        self.seed, self.loss, self.standardised = run.seed, inputs.loss, run.dataset.standardise
+        self.prior_variance = run.prior.variance if run.prior else None
+
+    def examples(self, name: str) -> Examples:
+        return self._inputs.examples(name)
+
+    def initial_model(self) -> nn.Module:
+        return self._inputs.initial_model()
+
+    def model(self) -> nn.Module:
+        return self._inputs.model()
+
+    def solution(self) -> nn.Module:
+        model = self.initial_model()
+        model.load_state_dict(to_tensors(trained(self._inputs, self._store).arrays))
+        return model.eval()
 
 
-def _solution(bench: Workbench, store: Store) -> nn.Module:
-    model = bench.initial_model()
-    model.load_state_dict(to_tensors(trained(bench, store).arrays))
-    return model.eval()
+def posterior_stage(inputs: RunInputs) -> Stage:
+    """It depends on the posterior's settings, and on whatever else its kind needs."""
+    posterior, prior = inputs.run.posterior, inputs.run.prior
+    assert posterior is not None
+    depends_on = inputs.identity("train", "test") | {"posterior": posterior.settings.keyed()}
+    if posterior.needs_solution:
+        depends_on["solution"] = training_stage(inputs).key
+    if posterior.needs_prior_variance and prior:
+        depends_on["variance"] = prior.variance
+    return Stage(posterior.name, posterior.version, depends_on)
 
 
-def _isotropic(bench: Workbench, store: Store, settings: Any) -> Artifact:
-    run, train = bench.run, bench.examples("train")
-    assert run.variance is not None
-    solution = _solution(bench, store)
-    return probe_isotropic(solution, train, LOSSES[run.loss], run.variance, settings, run.seed)
+def measured_posterior(inputs: RunInputs, store: Store) -> Artifact:
+    """What the posterior's `measure` gave, from the store if it is there."""
 
-
-def _dziugaite_roy(bench: Workbench, store: Store, settings: Any) -> Artifact:
-    nets = bench.initial_model(), _solution(bench, store)
-    data = bench.examples("train"), bench.examples("test")
-    return Artifact(info=measure_dziugaite_roy(*nets, *data, settings, bench.run.seed))
-
-
-def _gradient(bench: Workbench, store: Store, settings: Any) -> Artifact:
-    run, data = bench.run, (bench.examples("train"), bench.examples("test"))
-    fit = fit_gradient_posterior(bench.model().eval(), *data, LOSSES[run.loss], settings, run.seed)
-    # Standardising uses the held-out split, which has then helped to fit q.
-    held_out = fit.measurement.plug_ins_held_out and not run.dataset.standardise
-    measurement = replace(fit.measurement, plug_ins_held_out=held_out)
-    return Artifact(info={"measurement": asdict(measurement), "held_out": fit.further_loss})
-
-
-def _certificate(bench: Workbench, store: Store, settings: Any) -> Artifact:
-    seed, test = bench.run.seed, bench.examples("test")
-    certificate = certify_examples(bench.model(), bench.examples("train"), settings, seed)
-    held_out = estimate_risk(
-        certificate.posterior, test, min(len(test), certificate.draws), seed, "test"
-    )
-    saved = certificate.to_artifact()
-    extra = {
-        "held_out": held_out.risk,
-        "confidence": certificate.confidence,
-        "log_prior_choices": certificate.prior_family.log_size,
-        "text": str(certificate),
-    }
-    return Artifact(saved.arrays, saved.info | extra)
-
-
-MEASURE: dict[str, Callable[[Workbench, Store, Any], Artifact]] = {
-    "isotropic": _isotropic,
-    "dziugaite_roy": _dziugaite_roy,
-    "gradient": _gradient,
-    "certificate": _certificate,
-}
-
-
-def measured_posterior(bench: Workbench, store: Store) -> Artifact:
     def compute() -> Artifact:
+        assert inputs.run.posterior is not None
         with isolated():
-            return MEASURE[bench.run.posterior_name](bench, store, bench.run.posterior)
+            return inputs.run.posterior.measure(_RunProblem(inputs, store))
 
-    return store.get(posterior_stage(bench), compute)
+    return store.get(posterior_stage(inputs), compute)

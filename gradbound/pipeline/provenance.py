@@ -4,6 +4,7 @@ import contextlib
 import functools
 import platform
 import subprocess
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -44,3 +45,9 @@ def provenance(device: str) -> dict[str, Any]:
         "commit": _commit(),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
     }
+
+
+@contextlib.contextmanager
+def witnessed(device: str) -> Iterator[dict[str, Any]]:
+    """The facts that are stored with the stages computed inside this block."""
+    yield dict(provenance(device))

@@ -2,126 +2,129 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from typing import cast
 
 from torch import nn
 
 from gradbound.bounds import logspace
 from gradbound.bounds.draws import summarise
-from gradbound.measure.losses import LOSSES
 from gradbound.measure.runtime import to_arrays
 from gradbound.measure.tracking import measure_point
 from gradbound.measure.train import evaluate, train
-from gradbound.pipeline.workbench import Workbench
-from gradbound.store.files import Artifact, load_artifact, save_artifact
-from gradbound.store.stages import Stage, Store, load_if_whole
+from gradbound.pipeline.inputs import RunInputs
+from gradbound.store.files import Artifact, load_artifact
+from gradbound.store.records import CurvePoint
+from gradbound.store.stages import Stage, Store
 
 SPLITS = ("train", "test")
+TRAIN_VERSION, TRACK_VERSION = 1, 1
 
 
-def training_stage(bench: Workbench, epochs: int | None = None) -> Stage:
+def training_stage(inputs: RunInputs, epochs: int | None = None) -> Stage:
     """The run's training, or the same training stopped after `epochs`."""
-    assert bench.run.train is not None
-    settings = {k: v for k, v in asdict(bench.run.train).items() if not k.startswith("track")}
+    assert inputs.run.train is not None
+    settings = {k: v for k, v in inputs.run.train.keyed().items() if not k.startswith("track")}
     settings |= {} if epochs is None else {"epochs": epochs}
-    return Stage("train", bench.identity(*SPLITS) | {"train": settings})
+    return Stage("train", TRAIN_VERSION, inputs.identity(*SPLITS) | {"train": settings})
 
 
-def _covariance(bench: Workbench) -> str | float:
-    return bench.run.prior.covariance if bench.run.prior else "diagonal"
+def _covariance(inputs: RunInputs) -> str | float:
+    return inputs.run.prior.covariance if inputs.run.prior else "diagonal"
 
 
-def tracking_stages(bench: Workbench) -> dict[int, Stage]:
+def tracking_stages(inputs: RunInputs) -> dict[int, Stage]:
     """By the number of epochs done. A longer run shares the points of a shorter one."""
-    settings = bench.run.train
+    settings = inputs.run.train
     if settings is None or settings.track is None:
         return {}
     how = {
         "examples": settings.track_examples,
         "probes": settings.track_probes,
-        "covariance": _covariance(bench),
+        "covariance": _covariance(inputs),
     }
     return {
-        epoch: Stage("track", training_stage(bench, epoch).inputs | {"track": how})
+        epoch: Stage("track", TRACK_VERSION, training_stage(inputs, epoch).inputs | {"track": how})
         for epoch in (*range(0, settings.epochs, settings.track), settings.epochs)
     }
 
 
-def _latest_state(bench: Workbench, store: Store, at_most: int) -> Artifact | None:
+def _latest_state(inputs: RunInputs, store: Store, at_most: int) -> Artifact | None:
     """The furthest state to go on from: this run's checkpoint, or a finished shorter run."""
-    checkpoint = load_if_whole(store.checkpoint_path(training_stage(bench)))
+    stage = training_stage(inputs)
+    checkpoint = store.load_state(store.checkpoint_path(stage), stage)
     if checkpoint and len(checkpoint.info["history"]) <= at_most:
         return checkpoint
     for epochs in range(at_most, 0, -1):
-        stage = training_stage(bench, epochs)
-        if (momentum := load_if_whole(store.momentum_path(stage))) and (done := store.load(stage)):
+        stage = training_stage(inputs, epochs)
+        momentum = store.load_state(store.momentum_path(stage), stage)
+        if momentum and (done := store.load(stage)):
             weights = {f"model/{name}": array for name, array in done.arrays.items()}
             return Artifact(weights | momentum.arrays, {"history": done.info["history"]})
     return None
 
 
-def _run_sgd(bench: Workbench, store: Store, reached: float) -> tuple[nn.Module, list[float]]:
+def _run_sgd(inputs: RunInputs, store: Store, reached: float) -> tuple[nn.Module, list[float]]:
     """Train, and store the missing points among the first `reached` epochs on the way."""
-    run, stage, model = bench.run, training_stage(bench), bench.model()
+    run, stage, model = inputs.run, training_stage(inputs), inputs.model()
     assert run.train is not None
-    settings, loss, missing = run.train, LOSSES[run.loss], _missing_points(bench, store, reached)
+    settings, loss, missing = run.train, inputs.loss, _missing_points(inputs, store, reached)
 
     def observe(epoch: int) -> None:
         if epoch in missing:
-            splits = {name: bench.examples(name) for name in SPLITS}
-            arguments = (model, splits, loss, _covariance(bench), settings, run.seed)
+            splits = {name: inputs.examples(name) for name in SPLITS}
+            arguments = (model, splits, loss, _covariance(inputs), settings, run.seed)
             store.get(missing[epoch], lambda: measure_point(*arguments))
 
     def save(snapshot: Artifact) -> None:
-        save_artifact(store.checkpoint_path(stage), snapshot)
+        store.save_state(store.checkpoint_path(stage), stage, snapshot)
         if len(snapshot.info["history"]) == settings.epochs:
             momentum = {k: v for k, v in snapshot.arrays.items() if k.startswith("momentum/")}
-            save_artifact(store.momentum_path(stage), Artifact(momentum))
+            store.save_state(store.momentum_path(stage), stage, Artifact(momentum))
 
-    start = _latest_state(bench, store, min(missing, default=settings.epochs))
+    start = _latest_state(inputs, store, min(missing, default=settings.epochs))
     # Training again for the points alone must leave the finished run's files as they are.
     saves = None if store.load(stage) else save
     return model, train(
-        model, bench.examples("train"), loss, settings, run.seed, start, saves, observe
+        model, inputs.examples("train"), loss, settings, run.seed, start, saves, observe
     )
 
 
-def _missing_points(bench: Workbench, store: Store, reached: float) -> dict[int, Stage]:
-    stages = tracking_stages(bench).items()
+def _missing_points(inputs: RunInputs, store: Store, reached: float) -> dict[int, Stage]:
+    stages = tracking_stages(inputs).items()
     return {epoch: stage for epoch, stage in stages if epoch <= reached and not store.load(stage)}
 
 
-def trained(bench: Workbench, store: Store) -> Artifact:
+def trained(inputs: RunInputs, store: Store) -> Artifact:
     """The SGD solution's weights, losses and accuracies."""
 
     def compute() -> Artifact:
-        model, history = _run_sgd(bench, store, math.inf)
+        model, history = _run_sgd(inputs, store, math.inf)
         scores: dict[str, float] = {}
         for split in SPLITS:
-            score = evaluate(model, bench.examples(split), LOSSES[bench.run.loss])
+            score = evaluate(model, inputs.examples(split), inputs.loss)
             scores |= {f"{split}_loss": score.loss, f"{split}_accuracy": score.accuracy}
         diverged = not all(map(math.isfinite, [*history, *scores.values()]))
         info = {"history": history, "diverged": diverged, "scores": {} if diverged else scores}
         return Artifact(to_arrays(model.state_dict()), info)
 
-    return store.get(training_stage(bench), compute)
+    return store.get(training_stage(inputs), compute)
 
 
-def curve_points(bench: Workbench, store: Store) -> Iterator[dict[str, float | None]]:
+def curve_points(inputs: RunInputs, store: Store) -> Iterator[CurvePoint]:
     """One row of curves.csv for each tracked epoch and λ, up to where training diverged."""
-    reached = sum(map(math.isfinite, trained(bench, store).info["history"]))
-    if _missing_points(bench, store, reached):
-        _run_sgd(bench, store, reached)
-    lams = bench.run.lambdas(bench.m)
-    for epoch, stage in tracking_stages(bench).items():
+    reached = sum(map(math.isfinite, trained(inputs, store).info["history"]))
+    if _missing_points(inputs, store, reached):
+        _run_sgd(inputs, store, reached)
+    lams = inputs.run.lambdas(inputs.m)
+    for epoch, stage in tracking_stages(inputs).items():
         if epoch > reached or not (point := load_artifact(store.path(stage))).arrays:
             return
-        summary = summarise([point], lams, bench.m)
+        summary = summarise([point], lams, inputs.m)
         statistics = summary.statistics()
         measured = {name: statistics[name] for name in ("mean_loss", "mean_grad_sq", "mean_s")}
         for lam, (terms,) in summary.terms.items():
             log_u = terms.log_on_average
-            yield {
+            row = {
                 "epoch": epoch,
                 **point.info["scores"],
                 **measured,
@@ -132,3 +135,4 @@ def curve_points(bench: Workbench, store: Store) -> Iterator[dict[str, float | N
                 "log10_jensen": terms.log_jensen / logspace.LOG_10,
                 "log10_on_average": None if log_u is None else log_u / logspace.LOG_10,
             }
+            yield cast(CurvePoint, row)

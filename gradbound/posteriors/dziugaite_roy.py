@@ -1,22 +1,38 @@
 """Dziugaite and Roy 2017: the posterior and the prior's variance, fitted from the SGD solution."""
 
 import math
+from dataclasses import dataclass
 
 from torch import nn
 
+from gradbound.bounds import risk
+from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.risk import DZIUGAITE_ROY_B, DZIUGAITE_ROY_C, pac_bayes_kl
-from gradbound.config.settings import CertifySettings, DziugaiteRoySettings
+from gradbound.bounds.rows import value_row
+from gradbound.checks import MOST_WEIGHT_DRAWS, PROBABILITY, setting, whole
 from gradbound.errors import ModelError
 from gradbound.measure.examples import Examples
 from gradbound.measure.inspection import check_model, refuse_foreign_parameters
-from gradbound.posteriors.gaussian.fit import PriorFamily, fit_posterior
+from gradbound.posteriors.certifying.settings import CertifySettings
+from gradbound.posteriors.gaussian.fit import FitSettings, PriorFamily, fit_posterior
 from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
 from gradbound.posteriors.gaussian.risk_objective import RiskObjective
+from gradbound.posteriors.kind import Posterior, Problem
+from gradbound.store.files import Artifact
+from gradbound.store.records import Row
 
 LARGEST_J = 5_000
 START_J = round(DZIUGAITE_ROY_B * (math.log(DZIUGAITE_ROY_C) + 6))  # their start, v = e^(−6)
 START_STD_RATIO = 0.3
+
+
+@dataclass(frozen=True)
+class DziugaiteRoySettings(FitSettings, conf="posterior/dziugaite_roy"):
+    """The fit, and the Monte Carlo estimate of its empirical risk."""
+
+    draws: int = setting(whole(1, MOST_WEIGHT_DRAWS))
+    delta_mc: float = setting(PROBABILITY)
 
 
 def measure_dziugaite_roy(
@@ -66,3 +82,32 @@ def measure_dziugaite_roy(
         "draws": estimate.draws,
         "held_out": estimate_risk(net, test, min(len(test), settings.draws), seed, "test").risk,
     }
+
+
+class DziugaiteRoyPosterior(Posterior[DziugaiteRoySettings]):
+    """Table 1's baseline: a certificate on the 0-1 risk, whose prior is the initialisation."""
+
+    name, settings_type = "dziugaite_roy", DziugaiteRoySettings
+    needs_solution = needs_iid_sample = True
+
+    def measure(self, problem: Problem) -> Artifact:
+        nets = problem.initial_model(), problem.solution()
+        data = problem.examples("train"), problem.examples("test")
+        return Artifact(info=measure_dziugaite_roy(*nets, *data, self.settings, problem.seed))
+
+    def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
+        found, delta_mc = measured.info, self.settings.delta_mc
+        upper = risk.monte_carlo_upper(found["empirical"], found["draws"], delta_mc)
+        value = risk.dziugaite_roy(upper, found["kl"], found["j"], m, delta)
+        row = value_row(self.name, CERTIFICATE, value, found["empirical"])
+        row |= {
+            "loss": "0-1",
+            "empirical_upper": upper,
+            "kl": found["kl"],
+            "confidence_term": risk.dziugaite_roy_confidence_term(found["j"], m, delta),
+            "confidence": max(0.0, 1 - delta - delta_mc),
+            "prior_variance": DZIUGAITE_ROY_C * math.exp(-found["j"] / DZIUGAITE_ROY_B),
+            "posterior_draws": found["draws"],
+            "held_out": found["held_out"],
+        }
+        return [row]

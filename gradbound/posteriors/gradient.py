@@ -1,7 +1,7 @@
 """Training a posterior on the posterior gradient bound, and measuring that bound's parts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import torch
@@ -9,26 +9,50 @@ from numpy.polynomial import legendre
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from gradbound.bounds.posterior_gradient import PosteriorMeasurement, lambda_grid
+from gradbound.bounds.posterior_gradient import (
+    PosteriorMeasurement,
+    lambda_grid,
+    posterior_gradient_bound,
+)
+from gradbound.bounds.rows import log10, value_row
 from gradbound.bounds.terms import Sample
-from gradbound.config.settings import GradientSettings
+from gradbound.checks import COVARIANCE, MOST_DRAWS, TEXT, one_of, setting, some, whole
 from gradbound.data.split import proportional_subset
 from gradbound.errors import DataError
-from gradbound.fast.conv_pool import fuse
+from gradbound.fast import prepare
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import seeded
-from gradbound.posteriors.gaussian.fit import PriorFamily, check_prior_draw, fit_posterior
+from gradbound.posteriors.gaussian.fit import (
+    FitSettings,
+    PriorFamily,
+    check_prior_draw,
+    fit_posterior,
+)
 from gradbound.posteriors.gaussian.fresh import reinitialise
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
+from gradbound.posteriors.kind import Posterior, Problem
 from gradbound.progress import progress
+from gradbound.store.files import Artifact
+from gradbound.store.records import Row
 
 # The penalty's covariance comes from this many training values: every step reads all of them.
 PENALTY_COVARIANCE_FLOATS = 20_000_000
 LOSS_BLOCK, LOSS_PASSES = 250, 2
 _NODES, _WEIGHTS = legendre.leggauss(3)
+
+
+@dataclass(frozen=True)
+class GradientSettings(FitSettings, conf="posterior/gradient"):
+    """The prior, the fit, and where T, R and Σ_y are measured."""
+
+    centre: str = setting(one_of("initialisation", "zero"))
+    covariance: str | float = setting(COVARIANCE)
+    split: str = setting(one_of("test", "train"))
+    draws: int = setting(whole(2, MOST_DRAWS))
+    independent: tuple[str, ...] = setting(some(TEXT, at_least=0))
 
 
 class GradientObjective:
@@ -37,7 +61,7 @@ class GradientObjective:
     def __init__(
         self, model: nn.Module, train: Examples, loss: Loss, covariance: str | float, seed: int
     ) -> None:
-        self.model, self.loss, self.m = fuse(model, "penalty"), loss, len(train)
+        self.model, self.loss, self.m = prepare(model, "penalty"), loss, len(train)
         size = PENALTY_COVARIANCE_FLOATS // train.x[0].numel()
         labels = train.y.cpu().numpy()
         size = max(size, math.ceil(3 * len(train) / np.unique(labels, return_counts=True)[1].min()))
@@ -86,7 +110,7 @@ class GradientFit:
 def _expected_loss(net: StochasticNet, examples: Examples, loss: Loss) -> float:
     """Over exactly these examples, with a fresh draw for each block of them."""
     total = torch.zeros((), dtype=torch.float64, device=examples.x.device)
-    network = fuse(net.model, "training")
+    network = prepare(net.model, "fitting")
     for _ in range(LOSS_PASSES):
         for block in examples.shuffled_batches(LOSS_BLOCK, torch.default_generator):
             total += loss(functional_call(network, net.q.draw(), (block.x,)), block.y).sum()
@@ -149,3 +173,33 @@ def fit_gradient_posterior(
             plug_ins_held_out=settings.split == "test",
         )
         return GradientFit(net, measurement, _expected_loss(net, further, loss))
+
+
+class GradientPosterior(Posterior[GradientSettings]):
+    """Trained on the finite bound from its own data-free prior, so it needs no SGD solution."""
+
+    name, settings_type = "gradient", GradientSettings
+
+    def measure(self, problem: Problem) -> Artifact:
+        model, data = problem.model().eval(), (problem.examples("train"), problem.examples("test"))
+        fit = fit_gradient_posterior(model, *data, problem.loss, self.settings, problem.seed)
+        # Standardising uses the held-out split, which has then helped to fit q.
+        held_out = fit.measurement.plug_ins_held_out and not problem.standardised
+        measurement = replace(fit.measurement, plug_ins_held_out=held_out)
+        return Artifact(info={"measurement": asdict(measurement), "held_out": fit.further_loss})
+
+    def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
+        measurement = PosteriorMeasurement(**measured.info["measurement"])
+        bound = posterior_gradient_bound(measurement, delta)
+        row = value_row("posterior_gradient", bound.kind, bound.value, bound.empirical)
+        row |= {
+            "lam": bound.lam,
+            "log10_complexity": log10(bound.gradient + bound.label),
+            "kl": bound.kl,
+            "confidence_term": bound.confidence_term,
+            "posterior_t": bound.gradient,
+            "posterior_r": bound.label,
+            "posterior_phi": bound.log_mgf,
+            "held_out": measured.info["held_out"],
+        }
+        return [row]

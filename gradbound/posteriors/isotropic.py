@@ -1,26 +1,37 @@
 """The empirical loss of q = N(ŵ, σ_q² I) around the SGD solution, over a grid of σ_q."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
 from torch import nn
 
-from gradbound.bounds.whole import Candidate, isotropic_kl
-from gradbound.config.settings import IsotropicSettings
+from gradbound.bounds.evidence import Candidate
+from gradbound.bounds.whole import isotropic_kl
+from gradbound.checks import MOST_DRAWS, NULL, Checked, setting, whole
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
 from gradbound.measure.inspection import private_copy
 from gradbound.measure.layers import drawn_parameters, running_normalisations
 from gradbound.measure.losses import Loss
 from gradbound.measure.runtime import full_precision, torch_generator
+from gradbound.posteriors.kind import Posterior, Problem
 from gradbound.progress import progress
 from gradbound.store.files import Artifact
+from gradbound.store.records import Row
 
 # σ_q/σ_p. Above 1 the KL grows along with the loss; at small λ the best ratio is close to 1.
 STD_RATIOS = (1, 0.97, 0.93, 0.87, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.14, 0.1, 0.05, 0.02, 0.005)
 SELECTION_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class IsotropicSettings(Checked, conf="posterior/isotropic"):
+    """How many draws and training examples measure each σ_q."""
+
+    draws: int = setting(whole(2, MOST_DRAWS))
+    examples: int | None = setting(whole(2) | NULL)
 
 
 @torch.no_grad()
@@ -60,6 +71,7 @@ def probe_isotropic(
     settings: IsotropicSettings,
     seed: int,
 ) -> Artifact:
+    """A `Candidate` for each σ_q, or a note that says why there is none."""
     weights = list(model.parameters())
     if len(drawn_parameters(model)) < len(weights) or running_normalisations(model):
         note = "no whole bound: the prior fixes the normalisation layers, and training moved them"
@@ -82,3 +94,23 @@ def probe_isotropic(
         for std, *measured in zip(stds, selection, selection_max, *fresh, strict=True)
     ]
     return Artifact(info={"candidates": [asdict(q) for q in candidates], "note": ""})
+
+
+class IsotropicPosterior(Posterior[IsotropicSettings]):
+    """The posterior of Table 1. Its bounds are the prior's, which its candidates make whole."""
+
+    name, settings_type = "isotropic", IsotropicSettings
+    needs_solution = needs_prior_variance = True
+
+    def measure(self, problem: Problem) -> Artifact:
+        assert problem.prior_variance is not None
+        model, train = problem.solution(), problem.examples("train")
+        return probe_isotropic(
+            model, train, problem.loss, problem.prior_variance, self.settings, problem.seed
+        )
+
+    def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
+        return []
+
+    def candidates(self, measured: Artifact) -> list[Candidate]:
+        return [Candidate(**candidate) for candidate in measured.info["candidates"]]

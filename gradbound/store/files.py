@@ -68,6 +68,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def check_format(version: Any, path: Path) -> None:
+    """Refuse a file that a later release wrote."""
     if not isinstance(version, int):
         raise DamagedFileError(f"{path} is damaged (no format version)")
     if version > FORMAT_VERSION:
@@ -78,6 +79,7 @@ def check_format(version: Any, path: Path) -> None:
 
 
 def save_artifact(path: Path, artifact: Artifact) -> None:
+    """Atomically, with the format version and a checksum."""
     arrays = {name: np.asarray(array, order="C") for name, array in artifact.arrays.items()}
     header = {
         "format": FORMAT_VERSION,
@@ -88,6 +90,7 @@ def save_artifact(path: Path, artifact: Artifact) -> None:
 
 
 def load_artifact(path: Path) -> Artifact:
+    """Raises DamagedFileError unless the file is exactly as it was saved."""
     try:
         with safetensors.safe_open(path, framework="np") as file:
             header = json.loads((file.metadata() or {})["gradbound"])

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 
 from filelock import FileLock
 
-from gradbound.pipeline.provenance import provenance
 from gradbound.store.files import (
     Artifact,
     DamagedFileError,
@@ -23,44 +23,70 @@ from gradbound.store.files import (
 
 log = logging.getLogger(__name__)
 
-# Raise a version whenever the stage's numbers change; tests/pipeline/test_versions.py notices.
-STAGE_VERSIONS = {
-    "train": 1,
-    "track": 1,
-    "prior": 1,
-    "isotropic": 1,
-    "dziugaite_roy": 1,
-    "gradient": 1,
-    "certificate": 1,
-}
+# Held while stages are computed. The facts that it yields are stored with them once it ends.
+Witness = Callable[[], AbstractContextManager[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A computation and all that it depends on.
+
+    Raise `version` whenever its numbers change; tests/pipeline/test_versions.py notices.
+    """
+
     name: str
+    version: int
     inputs: dict[str, Any]
 
     @cached_property
     def key(self) -> str:
-        return digest([self.name, STAGE_VERSIONS[self.name], self.inputs])[:20]
+        """The name of its file."""
+        return digest([self.name, self.version, self.inputs])[:20]
 
 
 class Store:
-    def __init__(self, output_dir: Path, device: str = "cpu") -> None:
-        self.root = output_dir / "store"
-        self.device = device
+    """The stages of one output folder. Several processes may share it."""
+
+    def __init__(
+        self, output_dir: Path, witness: Witness = lambda: contextlib.nullcontext({})
+    ) -> None:
+        self.root, self.witness = output_dir / "store", witness
 
     def path(self, stage: Stage) -> Path:
+        """Where the finished stage is, or would be."""
         return self.root / stage.name / f"{stage.key}.safetensors"
 
     def checkpoint_path(self, stage: Stage) -> Path:
+        """Where an unfinished stage keeps its state. It is deleted when the stage is stored."""
         return self.root / "checkpoints" / f"{stage.key}.safetensors"
 
     def momentum_path(self, stage: Stage) -> Path:
+        """Where finished training keeps its optimiser's state, for a longer run to go on from."""
         return self.root / "momentum" / f"{stage.key}.safetensors"
 
     def load(self, stage: Stage) -> Artifact | None:
-        return load_if_whole(self.path(stage))
+        """None if the file is missing, damaged, or the result of other inputs."""
+        artifact = load_if_whole(self.path(stage))
+        if artifact is None:
+            return None
+        origin = artifact.info.get("origin", {})
+        if Stage(*(origin.get(key) for key in ("stage", "version", "inputs"))).key != stage.key:
+            message = "%s is damaged (it is the result of other inputs); it will be computed again."
+            log.warning(message, self.path(stage))
+            return None
+        return artifact
+
+    def save_state(self, path: Path, stage: Stage, state: Artifact) -> None:
+        """Write a checkpoint or an optimiser's state, marked with the stage that it belongs to."""
+        save_artifact(path, Artifact(state.arrays, state.info | {"key": stage.key}))
+
+    def load_state(self, path: Path, stage: Stage) -> Artifact | None:
+        """None if the file is missing, damaged, or marked as another stage's."""
+        state = load_if_whole(path)
+        if state and state.info.get("key", stage.key) != stage.key:
+            log.warning("%s belongs to another run, and is not used.", path)
+            return None
+        return state
 
     def get(self, stage: Stage, compute: Callable[[], Artifact]) -> Artifact:
         """The stored result, computed first if need be."""
@@ -80,16 +106,17 @@ class Store:
             if not missing:
                 return stored
             start = time.perf_counter()
-            artifacts = compute(missing)
+            with self.witness() as facts:
+                artifacts = compute(missing)
             seconds = (time.perf_counter() - start) / len(missing)
             for position, artifact in zip(missing, artifacts, strict=True):
                 stage = stages[position]
                 origin = {
                     "stage": stage.name,
-                    "version": STAGE_VERSIONS[stage.name],
+                    "version": stage.version,
                     "inputs": stage.inputs,
                     "seconds": seconds,
-                    **provenance(self.device),
+                    **facts,
                 }
                 info = artifact.info | {"origin": origin}
                 save_artifact(self.path(stage), Artifact(artifact.arrays, info))
@@ -108,6 +135,7 @@ class Store:
 
 
 def load_if_whole(path: Path) -> Artifact | None:
+    """None if there is no such file, or, with a warning, if it is damaged."""
     if not path.exists():
         return None
     try:

@@ -13,17 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gradbound.bench import usual
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmark import usual
 from gradbound import models
 from gradbound.cli.sweep import sweep
 from gradbound.data.sources import open_source
 from gradbound.data.split import Split
 from gradbound.errors import GradboundError
 from gradbound.fast.mlp_sweep import dense
-from gradbound.pipeline.run import default_data_dir
+from gradbound.pipeline.resolve import default_data_dir
 
 VARIANCES = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 # A GPU gets this many times the epochs and draws, so that the command's start does not dominate.

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradbound.data.sources import open_source
 from gradbound.errors import GradboundError
-from gradbound.pipeline.run import default_data_dir
+from gradbound.pipeline.resolve import default_data_dir
 
 DRAWS, EXAMPLES = 32, 10_000
 # getrusage would report this process's peak, which a child inherits.

@@ -9,8 +9,10 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 from gradbound.bounds import whole
-from gradbound.bounds.complexity import Setting, complexities, theorem_3_6_by_draws
+from gradbound.bounds.catalogue import complexities
+from gradbound.bounds.complexity import theorem_3_6_by_draws
 from gradbound.bounds.draws import Draw, label_balance, pack, summarise
+from gradbound.bounds.evidence import Candidate, Evidence
 from gradbound.bounds.posterior_gradient import (
     PosteriorMeasurement,
     lambda_grid,
@@ -27,7 +29,7 @@ def setting(losses, s, lam, m=100, **linear):
         for loss, value in zip(losses, s, strict=True)
     ]
     block = pack(draws, LABELS, {"largest_variance": 0.25, "full_over_diagonal": None})
-    return Setting(summarise([block], [lam], m), lam, m, **linear)
+    return Evidence(summarise([block], [lam], m), lam, m, **linear)
 
 
 def test_each_complexity_against_values_worked_out_by_hand():
@@ -92,10 +94,10 @@ def test_huge_and_tiny_complexities_survive():
 
 def test_whole_bounds_choose_by_one_estimate_and_report_another():
     candidates = [
-        whole.Candidate(0.1, 5.0, 0.9, 4.0, 0.1, 0.0, 4.0),
-        whole.Candidate(0.05, 20.0, 0.2, 5.0, 0.3, 0.0, 6.0),
+        Candidate(0.1, 5.0, 0.9, 4.0, 0.1, 0.0, 4.0),
+        Candidate(0.05, 20.0, 0.2, 5.0, 0.3, 0.0, 6.0),
     ]
-    found = prior_rows(setting([[1] * 4], [0.5], lam=100), candidates, 0.01)
+    found = prior_rows(setting([[1] * 4], [0.5], lam=100, candidates=candidates, delta=0.01))
     rows = {row["bound"]: row for row in found}
     assert rows["theorem_3_6"]["value"] == pytest.approx(0.3 + (25 * math.e + 20 + 4.60517) / 100)
     assert rows["germain"]["value"] == pytest.approx(6.014909 * (1 - math.exp(-0.5460517)))

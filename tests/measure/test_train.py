@@ -7,13 +7,13 @@ from helpers import blobs, small_mlp
 from torch import nn
 from torch.nn import functional
 
-from gradbound.config.settings import IsotropicSettings, TrainSettings
+from gradbound.config.settings import TrainSettings
 from gradbound.measure.examples import Examples
 from gradbound.measure.layers import calibrate
 from gradbound.measure.losses import nll
 from gradbound.measure.runtime import torch_generator
 from gradbound.measure.train import evaluate, train
-from gradbound.posteriors.isotropic import probe_isotropic
+from gradbound.posteriors.isotropic import IsotropicSettings, probe_isotropic
 from gradbound.store.files import load_artifact, save_artifact
 
 

@@ -15,9 +15,9 @@ from helpers import SMALL, TINY, stored
 import gradbound
 from gradbound.cli import report, status
 from gradbound.errors import ModelError, StoreError
-from gradbound.pipeline import training
+from gradbound.pipeline import prior_stage, training
 from gradbound.store.files import Artifact
-from gradbound.store.stages import STAGE_VERSIONS, Stage, Store
+from gradbound.store.stages import Stage, Store
 
 
 def state(out, capsys):
@@ -39,15 +39,17 @@ def test_a_sweep_killed_at_20_random_moments_ends_with_the_same_results(tmp_path
 
 
 def test_training_goes_on_from_its_last_epoch(gradbound_cli, out, monkeypatch, capsys):
-    save, epochs = training.save_artifact, []
+    save, epochs = Store.save_state, []
 
-    def save_and_stop(path, snapshot):
-        save(path, snapshot)
-        epochs.append(len(snapshot.info["history"]))
+    def save_and_stop(store, path, stage, snapshot):
+        save(store, path, stage, snapshot)
+        if path == store.checkpoint_path(stage):
+            epochs.append(len(snapshot.info["history"]))
         if len(epochs) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training, "save_artifact", save_and_stop)
+    monkeypatch.setattr("gradbound.measure.train.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(Store, "save_state", save_and_stop)
     assert "goes on from here" in gradbound_cli("train.epochs=4", status=130)
     assert "0 done, 0 diverged, 0 failed, 1 missing" in state(out, capsys)
     gradbound_cli("train.epochs=4")
@@ -63,7 +65,7 @@ def test_jobs_that_need_one_stage_compute_it_once(out):
         return Artifact({"a": np.arange(3)})
 
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda _: Store(out).get(Stage("train", {}), compute), range(4)))
+        found = list(pool.map(lambda _: Store(out).get(Stage("train", 1, {}), compute), range(4)))
     assert len(calls) == 1 and all(a.arrays["a"].tolist() == [0, 1, 2] for a in found)
 
 
@@ -73,7 +75,7 @@ def test_jobs_that_need_one_stage_compute_it_once(out):
 def test_damaged_files_are_named_and_recomputed(damage, gradbound_cli, out):
     gradbound_cli()
     before = gradbound.load_results(out)
-    paths = [*out.glob("store/*/*.safetensors"), *out.glob("runs/*")]
+    paths = [*out.glob("store/[!m]*/*.safetensors"), *out.glob("runs/*")]
     for path in paths:
         path.write_bytes(damage(path.read_bytes()))
     printed = gradbound_cli()
@@ -108,10 +110,10 @@ def test_a_full_or_read_only_disk_leaves_earlier_results_whole(
 def test_failed_jobs_are_listed_and_only_they_run_again(gradbound_cli, out, monkeypatch, capsys):
     train = training.train
 
-    def fail_on_seed_1(model, examples, loss, settings, seed, **options):
+    def fail_on_seed_1(model, examples, loss, settings, seed, *options):
         if seed == 1:
             raise ModelError("no luck")
-        return train(model, examples, loss, settings, seed, **options)
+        return train(model, examples, loss, settings, seed, *options)
 
     with monkeypatch.context() as patch:
         patch.setattr(training, "train", fail_on_seed_1)
@@ -137,7 +139,7 @@ def test_other_data_under_the_same_path_is_another_run(gradbound_cli):
 
 def test_a_new_stage_version_recomputes_that_stage_only(gradbound_cli, out, monkeypatch):
     gradbound_cli()
-    monkeypatch.setitem(STAGE_VERSIONS, "prior", 99)
+    monkeypatch.setattr(prior_stage, "PRIOR_VERSION", 99)
     assert "1 runs to do in 1 jobs, with 0 models to train" in gradbound_cli()
     assert [len(stored(out, stage)) for stage in ("train", "prior", "isotropic")] == [1, 2, 1]
 

@@ -10,9 +10,11 @@ from helpers import ROOT, stored
 import gradbound
 from gradbound import models
 from gradbound.data.builtin import mnist_sample
+from gradbound.pipeline.prior_stage import PRIOR_VERSION
+from gradbound.pipeline.training import TRAIN_VERSION
+from gradbound.posteriors.registry import POSTERIORS
 from gradbound.store.files import load_artifact
 from gradbound.store.records import Records
-from gradbound.store.stages import STAGE_VERSIONS
 
 FIXTURE = ROOT / "tests/fixtures/format_1"
 BASE = ("profile=paper", "device=cpu", "dataset=mnist_sample", "model.depth=2", "model.width=3")
@@ -23,7 +25,10 @@ COMMANDS = (
     ("posterior=gradient", "posterior.centre=initialisation", *SHORT),
     ("experiment=certify", "posterior.prior=learnt", "posterior.prior_epochs=1", *SHORT),
 )
-# If one of these changes, the stage measures something else: raise its number in STAGE_VERSIONS,
+STAGE_VERSIONS = {"train": TRAIN_VERSION, "prior": PRIOR_VERSION} | {
+    name: kind.version for name, kind in POSTERIORS.items()
+}
+# If one of these changes, the stage measures something else: raise its version,
 # and put the new value here under the new number.
 KNOWN_VALUES = {
     ("train", 1): ("theorem_3_6", "test_loss", 2.18098),

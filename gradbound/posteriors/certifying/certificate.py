@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.risk import rounded_up
-from gradbound.config.settings import CertifySettings
 from gradbound.errors import ModelError, StoreError
 from gradbound.measure.inspection import private_copy
 from gradbound.measure.runtime import device_of, model_state, to_arrays, to_tensors
 from gradbound.posteriors.certifying.held_out import HeldOutBound
-from gradbound.posteriors.certifying.statement import Spend, ledger
+from gradbound.posteriors.certifying.settings import CertifySettings
+from gradbound.posteriors.certifying.statement import LedgerEntry, ledger
 from gradbound.posteriors.certifying.verification import Verification, verify
 from gradbound.posteriors.gaussian.fit import PriorFamily
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
@@ -53,12 +53,12 @@ class Certificate:
     kind: str = field(default=CERTIFICATE, init=False)
 
     @property
-    def ledger(self) -> tuple[Spend, ...]:
+    def ledger(self) -> tuple[LedgerEntry, ...]:
         return ledger(self.settings, self.prior_family.log_size)
 
     @property
     def confidence(self) -> float:
-        return 1 - sum(spend.delta for spend in self.ledger)
+        return 1 - sum(entry.delta for entry in self.ledger)
 
     @property
     def prior(self) -> Gaussian:
@@ -75,10 +75,10 @@ class Certificate:
             f"  KL              {self.kl:,.1f} nats on n = {self.n:,} examples",
             f"  prior           {PRIOR_DESCRIPTIONS[self.settings.prior]}",
         ]
-        for spend in self.ledger:
-            shared = f", shared by {spend.choices} ({spend.log_choices:.1f} nats)"
+        for entry in self.ledger:
+            shared = f", shared by {entry.choices} ({entry.log_choices:.1f} nats)"
             lines.append(
-                f"  δ = {spend.delta:<11g} for {spend.purpose}{shared * bool(spend.choices)}"
+                f"  δ = {entry.delta:<11g} for {entry.purpose}{shared * bool(entry.choices)}"
             )
         if self.prior_test_set_bound:
             lines.append(

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradbound.config.settings import CertifySettings
 from gradbound.errors import DataError, ModelError
-from gradbound.fast.conv_pool import fuse
+from gradbound.fast import prepare
 from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import seeded
+from gradbound.posteriors.certifying.settings import CertifySettings
 from gradbound.posteriors.gaussian.fit import default_epochs
 from gradbound.progress import progress
 
@@ -44,7 +44,7 @@ def train_prior_mean(
     batches = math.ceil(len(examples) / BATCH_SIZE)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trainable, weight_decay=WEIGHT_DECAY, fused=True)
-    network, steps = fuse(model, "training").train(), epochs * batches
+    network, steps = prepare(model, "fitting").train(), epochs * batches
     with seeded(seed, "prior training"):
         for epoch in progress(range(epochs), "training the prior", "epoch"):
             # Near-equal batches: BatchNorm cannot train on a last batch of one example.

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from gradbound.checks import SEED
-from gradbound.config.settings import CertifySettings
 from gradbound.errors import ModelError, SettingError
 from gradbound.measure.examples import Examples
 from gradbound.measure.inspection import check_model, private_copy
@@ -21,6 +20,7 @@ from gradbound.posteriors.certifying.sample import (
     independent_examples,
     split_indices,
 )
+from gradbound.posteriors.certifying.settings import CertifySettings
 from gradbound.posteriors.gaussian.fit import PriorFamily, check_prior_draw, fit_posterior
 from gradbound.posteriors.gaussian.fresh import reinitialise
 from gradbound.posteriors.gaussian.monte_carlo import estimate_risk

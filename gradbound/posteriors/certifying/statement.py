@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from gradbound.bounds.risk import CATONI_BETAS, INEQUALITIES, monte_carlo_upper
-from gradbound.config.settings import CertifySettings
+from gradbound.posteriors.certifying.settings import CertifySettings
 
 
 @dataclass(frozen=True)
-class Spend:
+class LedgerEntry:
     """A line of the ledger: `delta` is shared equally among e^`log_choices` alternatives."""
 
     purpose: str
@@ -17,7 +17,7 @@ class Spend:
     choices: str
 
 
-def ledger(settings: CertifySettings, log_prior_choices: float) -> tuple[Spend, Spend]:
+def ledger(settings: CertifySettings, log_prior_choices: float) -> tuple[LedgerEntry, LedgerEntry]:
     searched = [f"{settings.choices} searched settings"] if settings.choices > 1 else []
     grids, log_choices = list(searched), math.log(settings.choices) + log_prior_choices
     if log_prior_choices:
@@ -26,8 +26,10 @@ def ledger(settings: CertifySettings, log_prior_choices: float) -> tuple[Spend, 
         grids.append(f"{len(CATONI_BETAS)} values of β")
         log_choices += math.log(len(CATONI_BETAS))
     return (
-        Spend("the sample", settings.delta, log_choices, ", ".join(grids)),
-        Spend("the weight draws", settings.delta_mc, math.log(settings.choices), "".join(searched)),
+        LedgerEntry("the sample", settings.delta, log_choices, ", ".join(grids)),
+        LedgerEntry(
+            "the weight draws", settings.delta_mc, math.log(settings.choices), "".join(searched)
+        ),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from gradbound.config.settings import FitSettings
+from gradbound.checks import COUNT, FRACTION, MOST_EPOCHS, NULL, POSITIVE, Checked, setting, whole
 from gradbound.errors import ModelError
 from gradbound.measure.examples import Examples
 from gradbound.measure.inspection import check_model, refuse_foreign_parameters
@@ -20,6 +20,16 @@ from gradbound.progress import progress
 REWEIGH_EVERY = 20
 SNAP_AT = 0.8
 SCALE_RATE = 0.3
+
+
+@dataclass(frozen=True)
+class FitSettings(Checked):
+    """Adam on a diagonal Gaussian. The learning rate is in units of the prior's std."""
+
+    epochs: int | None = setting(whole(0, MOST_EPOCHS) | NULL)
+    batch_size: int = setting(COUNT)
+    learning_rate: float = setting(POSITIVE)
+    warmup: float = setting(FRACTION)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradbound.fast.conv_pool import fuse
+from gradbound.fast import prepare
 from gradbound.measure.examples import Examples
 from gradbound.posteriors.gaussian.local_noise import find_local_parameters
 from gradbound.posteriors.gaussian.net import Gaussian, noisy_forward
@@ -26,7 +26,7 @@ class RiskObjective:
         self.local = find_local_parameters(model, names, examples.x)
         self.shared = [name for name in names if name not in self.local]
         self.network, self.n, self.bound, self.sharpness = (
-            fuse(model, "training"),
+            prepare(model, "fitting"),
             len(examples),
             bound,
             sharpness,

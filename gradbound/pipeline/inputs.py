@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from gradbound.bounds.catalogue import BOUNDS, BoundFunction
 from gradbound.data.sources import open_source
 from gradbound.data.split import Source, Split
 from gradbound.errors import DataError, ModelError
 from gradbound.measure.examples import Examples
+from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import seeded
 from gradbound.pipeline.run import Run
 from gradbound.store.files import digest
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 
-class Cache:
+class CommandCache:
     """Lasts for one command. It keeps failures too, so that a download is tried only once."""
 
     def __init__(self) -> None:
@@ -42,8 +44,8 @@ class Cache:
         return self._kept[name]
 
 
-class Workbench:
-    def __init__(self, run: Run, cache: Cache, device: str = "cpu") -> None:
+class RunInputs:
+    def __init__(self, run: Run, cache: CommandCache, device: str = "cpu") -> None:
         self.run, self.cache, self.device = run, cache, device
         self._data_key = [run.dataset.source, run.dataset.options, str(run.data_dir)]
 
@@ -66,6 +68,17 @@ class Workbench:
         """Runs on the prior alone never read the training split, and go by its known size."""
         trains = self.run.train or self.run.posterior
         return len(self.split("train")) if trains else self.source.train_size
+
+    @property
+    def loss(self) -> Loss:
+        """The function that `loss` names."""
+        return LOSSES[self.run.loss]
+
+    @property
+    def bounds(self) -> dict[str, BoundFunction]:
+        """The functions that `bounds` names."""
+        wanted = self.run.bounds or BOUNDS
+        return {name: function for name, function in BOUNDS.items() if name in wanted}
 
     @property
     def _shapes(self) -> tuple[tuple[int, ...], int]:

@@ -1,0 +1,134 @@
+"""From a composed config to checked runs."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradbound.bounds.catalogue import BOUNDS
+from gradbound.checks import (
+    FLAG,
+    NULL,
+    POSITIVE,
+    PROBABILITY,
+    SEED,
+    TEXT,
+    Rule,
+    conf_defaults,
+    one_of,
+    refuse_unknown,
+    some,
+)
+from gradbound.config.labels import Labels
+from gradbound.config.settings import PriorSettings, TrainSettings
+from gradbound.data.sources import check_options
+from gradbound.errors import SettingError
+from gradbound.measure.losses import LOSSES
+from gradbound.models.spec import ModelSpec
+from gradbound.pipeline.run import DataSpec, Run
+from gradbound.posteriors.kind import Posterior
+from gradbound.posteriors.registry import POSTERIORS
+
+log = logging.getLogger(__name__)
+
+KEYS = (
+    *("dataset", "model", "prior", "train", "posterior"),
+    *("seed", "lam", "delta", "loss", "bounds", "device", "output_dir", "data_dir"),
+)
+LAM = some(POSITIVE | one_of("m", "sqrt_m", "grid"))
+DEVICE = Rule(
+    "auto, cpu, cuda or cuda:N",
+    lambda value: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value))),
+)
+FOLDER = TEXT | Rule("a path", lambda value: type(value) is int, str) | NULL
+
+
+def default_data_dir() -> Path:
+    """$GRADBOUND_DATA, else a folder in the user's cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("GRADBOUND_DATA") or cache / "gradbound")
+
+
+def checked_device(device: Any) -> str:
+    """A device that this machine has, with "auto" decided."""
+    if DEVICE.check("device", device) == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device != "cpu" and int(device.partition(":")[2] or 0) >= count:
+        raise SettingError(f"device={device} is not allowed: {count} GPUs found. Use cpu or auto.")
+    return str(device)
+
+
+def _section(config: dict[str, Any], key: str) -> tuple[str, dict[str, Any] | None]:
+    values = dict(config[key] or {"name": "none"})
+    name = values.pop("name", key)
+    return name, None if name == "none" else values
+
+
+def _priors(values: dict[str, Any]) -> list[PriorSettings]:
+    variances = some(POSITIVE).check("prior.variance", values.get("variance"))
+    if values.get("distribution", "gaussian") != "gaussian":
+        variances = (None,)
+    return [PriorSettings.from_mapping(values | {"variance": v}, "prior.") for v in variances]
+
+
+def _posterior(config: dict[str, Any], trains: bool, has_variance: bool) -> Posterior[Any] | None:
+    name, values = _section(config, "posterior")
+    if values is None:
+        return None
+    kind = POSTERIORS[one_of(*POSTERIORS).check("posterior.name", name)]
+    posterior = kind.from_mapping(values)
+    lacking = (kind.needs_solution and not trains) or (
+        kind.needs_prior_variance and not has_variance
+    )
+    return None if lacking else posterior
+
+
+def data_spec(values: dict[str, Any], needs_iid_sample: bool) -> DataSpec:
+    """The `dataset` group, checked."""
+    options = dict(values)
+    source = options.pop("source", "custom")
+    name = str(options.pop("name", source))
+    standardise = FLAG.check("dataset.standardise", options.pop("standardise", False))
+    if needs_iid_sample and options.get("stratify"):
+        raise SettingError("dataset.stratify=true is not allowed for a certificate: not i.i.d.")
+    if source in ("npz", "folder", "custom", "csv") and options.get("stratify") is None:
+        options["stratify"] = not needs_iid_sample
+    return DataSpec(name, source, standardise, check_options(source, options))
+
+
+def runs_from(config: dict[str, Any], labels: Labels, gpus_elsewhere: bool = False) -> list[Run]:
+    """One run for each seed and variance. With `gpus_elsewhere`, the job checks its own device."""
+    refuse_unknown(config, KEYS)
+    (_, prior_values), (_, train_values) = _section(config, "prior"), _section(config, "train")
+    train = None if train_values is None else TrainSettings.from_mapping(train_values, "train.")
+    priors = [] if prior_values is None else _priors(prior_values)
+    posterior = _posterior(config, bool(train), any(prior.variance for prior in priors))
+    changed_delta = config["delta"] != conf_defaults("config")["delta"]
+    if posterior and posterior.has_own_delta and not priors and changed_delta:
+        log.warning("delta has no effect on a certificate, which takes posterior.delta.")
+    common = {
+        "labels": labels,
+        "dataset": data_spec(config["dataset"], bool(posterior and posterior.needs_iid_sample)),
+        "model": ModelSpec.from_mapping(config["model"]),
+        "train": train,
+        "posterior": posterior,
+        "lam": LAM.check("lam", config["lam"]),
+        "delta": PROBABILITY.check("delta", config["delta"]),
+        "loss": one_of(*LOSSES).check("loss", config["loss"]),
+        "bounds": (some(one_of(*BOUNDS)) | NULL).check("bounds", config["bounds"]),
+        "device": DEVICE.check("device", config["device"])
+        if gpus_elsewhere
+        else checked_device(config["device"]),
+    }
+    defaults = {"output_dir": Path("outputs") / labels.profile, "data_dir": default_data_dir()}
+    for key, default in defaults.items():
+        common[key] = Path(FOLDER.check(key, config[key]) or default).expanduser().absolute()
+    seeds = some(SEED).check("seed", config["seed"])
+    if not (priors or train or posterior):
+        return []
+    each_prior: list[PriorSettings | None] = [*priors] or [None]
+    return [Run(seed=seed, prior=prior, **common) for seed in seeds for prior in each_prior]

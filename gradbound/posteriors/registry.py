@@ -1,0 +1,17 @@
+"""Every kind of posterior, by the name that `posterior=` takes."""
+
+from typing import Any
+
+from gradbound.posteriors.certificate import CertifiedPosterior
+from gradbound.posteriors.dziugaite_roy import DziugaiteRoyPosterior
+from gradbound.posteriors.gradient import GradientPosterior
+from gradbound.posteriors.isotropic import IsotropicPosterior
+from gradbound.posteriors.kind import Posterior
+
+_KINDS: tuple[type[Posterior[Any]], ...] = (
+    IsotropicPosterior,
+    DziugaiteRoyPosterior,
+    GradientPosterior,
+    CertifiedPosterior,
+)
+POSTERIORS = {kind.name: kind for kind in _KINDS}
