@@ -1,10 +1,10 @@
-# Any torch Dataset. Keys not listed here go to _target_ as arguments.
+# Any torch Dataset. Keys not listed here or in shared/own_data.yaml go to _target_ as arguments.
+defaults:
+  - shared/own_data@_here_
+  - _self_
+
 name: custom
 source: custom
-standardise: false
 _target_: ???
 test: null # {_target_: ..., arguments}, or just the arguments that differ, e.g. {train: false}
-test_share: 0.2 # used when there is no test split
-split_seed: 0
-stratify: null # null: by class, except for certificates, which need an i.i.d. sample
-max_bytes: 8589934592 # data that claims to be larger is refused
+pixel_bits: null # how many bits of a 16-bit PIL image are in use, such as 12

@@ -1,9 +1,10 @@
+defaults:
+  - shared/own_data@_here_
+  - _self_
+
 name: folder
 source: folder
-standardise: false
 path: ???
 size: null # resize every image to size × size
-test_share: 0.2 # used when there is no test split
-split_seed: 0
-stratify: null # null: by class, except for certificates, which need an i.i.d. sample
-max_bytes: 8589934592 # data that claims to be larger is refused
+splits: null # [training folder, test folder], or [] if the top folders are classes; null: find out
+pixel_bits: null # how many bits of a 16-bit image are in use, such as 12

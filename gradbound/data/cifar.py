@@ -18,6 +18,8 @@ MAX_FILE_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a CIFAR data set keeps its files and labels. `publisher` is torchvision's class."""
+
     publisher: str
     num_classes: int
     binary_folder: str
@@ -101,8 +103,10 @@ def _source(data_dir: Path, layout: Layout) -> Source:
 
 
 def cifar10(data_dir: Path) -> Source:
+    """CIFAR-10 from `data_dir`, downloaded if it is not there."""
     return _source(data_dir, CIFAR10)
 
 
 def cifar100(data_dir: Path) -> Source:
+    """CIFAR-100 with its fine labels, from `data_dir`, downloaded if it is not there."""
     return _source(data_dir, CIFAR100)

@@ -3,26 +3,34 @@
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
-from gradbound.data.labelled import Reading, assemble, stored_bytes
+from gradbound.data.images import PixelScale, stack_alike
+from gradbound.data.labelled import LoadOptions, assemble, stored_bytes
 from gradbound.data.split import Source
 from gradbound.errors import DataError, GradboundError
-from gradbound.measure.runtime import seeded
+from gradbound.seeds import derive_seed
 from gradbound.targets import check_arguments, instantiate
 
 
-def _input(value: Any) -> np.ndarray:
+def _input(value: Any, scale: PixelScale, name: str) -> np.ndarray:
     """Tensors reach the model in the shape that the Dataset gives them; images as ToTensor's."""
     if isinstance(value, Image.Image):
-        pixels = np.asarray(value.convert("L" if value.mode in ("1", "L") else "RGB"))
-        return np.atleast_3d(pixels).transpose(2, 0, 1)
+        image = scale.apply(value, name)
+        if image.mode != "F":
+            image = image.convert("L" if image.mode in ("1", "L") else "RGB")
+        return np.atleast_3d(image).transpose(2, 0, 1)
     array = np.atleast_1d(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
     return array if array.dtype == np.uint8 else array.astype(np.float32)
 
 
-def _read(spec: dict[str, Any], reading: Reading) -> tuple[np.ndarray, np.ndarray]:
-    name, inputs, labels = spec["_target_"], [], []
+def _read(
+    spec: dict[str, Any], options: LoadOptions, scale: PixelScale
+) -> tuple[np.ndarray, np.ndarray]:
+    name = spec["_target_"]
+    inputs: list[np.ndarray] = []
+    labels = []
     try:
         dataset = instantiate(spec, "dataset")
         length = len(dataset) if hasattr(dataset, "__len__") else None
@@ -30,27 +38,33 @@ def _read(spec: dict[str, Any], reading: Reading) -> tuple[np.ndarray, np.ndarra
         for item in (dataset[i] for i in range(length or 0)) if indexed else dataset:
             if not isinstance(item, tuple | list) or len(item) != 2:
                 raise DataError(f"Each item of {name} must be a pair (input, label).")
-            inputs.append(_input(item[0]))
+            inputs.append(_input(item[0], scale, f"item {len(inputs)} of {name}"))
             labels.append(np.asarray(item[1]))
             if inputs[-1].shape != inputs[0].shape:
                 raise DataError(
                     f"Item {len(inputs) - 1} of {name} has shape {inputs[-1].shape}, "
                     f"but the first has {inputs[0].shape}."
                 )
-            reading.check_size(stored_bytes((length or len(inputs), *inputs[0].shape), 1), name)
+            options.check_size(stored_bytes((length or len(inputs), *inputs[0].shape), 1), name)
         if not inputs:
             raise DataError(f"{name} is empty.")
-        return np.stack(inputs), np.stack(labels)
+        return stack_alike(inputs), np.stack(labels)
     except GradboundError:
         raise
     except Exception as error:  # The user's code can raise anything.
         raise DataError(f"Reading {name} failed: {type(error).__name__}: {error}") from error
 
 
-def custom(reading: Reading, test: dict[str, Any] | None = None, **train: Any) -> Source:
+def custom(
+    options: LoadOptions, /, test: dict[str, Any] | None, pixel_bits: int | None, **train: Any
+) -> Source:
+    """`train` holds `_target_` and its arguments. See conf/dataset/custom.yaml."""
     specs = [train] if test is None else [train, test if "_target_" in test else train | test]
     for spec in specs:
         check_arguments(spec, "dataset")
+    scale, seed = PixelScale(pixel_bits), derive_seed(options.split_seed, "dataset")
     # A Dataset that draws random numbers must still be the same data in every job.
-    with seeded(reading.split_seed, "dataset"):
-        return assemble([_read(spec, reading) for spec in specs], reading)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        parts = [_read(spec, options, scale) for spec in specs]
+    return assemble(parts, options, scale.finish())

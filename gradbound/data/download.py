@@ -1,40 +1,126 @@
-"""Downloads through torchvision: checked, from any mirror that works, once for all jobs."""
+"""Downloads: resumed after a stall, checked, from any mirror that works, once for all jobs."""
 
-import http.client
-import socket
+import hashlib
+import logging
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
+import requests
+import tenacity
+import urllib3
 from filelock import FileLock
 
 from gradbound.errors import DataError
 from gradbound.store.files import writing
 
-TIMEOUT_SECONDS = 5
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 30.0
+PAUSE_SECONDS = 1.0
+TRIES_WITHOUT_PROGRESS = 4
+MAX_BYTES = 2**30
+NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError)
 
 
 @dataclass(frozen=True)
 class Archive:
+    """One file to download: its address at each mirror, and its official MD5 sum."""
+
     urls: Sequence[str]
     md5: str
 
 
-def _fetch(archive: Archive, folder: Path) -> Path:
-    """Download and unpack into `folder`. The MD5 sum rejects error pages and cut-off files."""
-    from torchvision.datasets.utils import download_and_extract_archive
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
-    causes = []
-    for attempt, url in enumerate(archive.urls):
-        unpacked = folder / f"unpacked-{attempt}"
-        unpacked.mkdir()
+
+def _fetch_rest(url: str, path: Path) -> None:
+    """Add to `path` the bytes that it lacks, or start again if the server sends the whole file."""
+    headers = {"Accept-Encoding": "identity"}
+    if _size(path):
+        headers["Range"] = f"bytes={_size(path)}-"
+    with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return
+        response.raise_for_status()
+        with path.open(
+            "ab" if response.status_code == HTTPStatus.PARTIAL_CONTENT else "wb"
+        ) as file:
+            # read1 hands over what has come, so that a stall loses nothing.
+            while file.tell() <= MAX_BYTES and (chunk := response.raw.read1(2**20)):
+                file.write(chunk)
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        status = error.response.status_code
+        return status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    return isinstance(error, NETWORK_ERRORS)
+
+
+def _fetch_with_retries(url: str, path: Path) -> None:
+    """Goes on for as long as the tries bring new bytes."""
+    sizes = [_size(path)]
+
+    def is_stuck(_: tenacity.RetryCallState) -> bool:
+        sizes.append(max(sizes[-1], _size(path)))
+        return len(sizes) - 1 - sizes.index(sizes[-1]) >= TRIES_WITHOUT_PROGRESS
+
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=is_stuck,
+        wait=tenacity.wait_fixed(PAUSE_SECONDS),
+        before_sleep=lambda _: log.info("Trying %s again, with %d bytes here.", url, _size(path)),
+        reraise=True,
+    )(_fetch_rest, url, path)
+
+
+def _fetch_checked(url: str, path: Path, md5: str) -> bool:
+    """The MD5 sum rejects error pages. Bytes from before may be at fault, and get a second try."""
+    for _ in range(2 if _size(path) else 1):
+        _fetch_with_retries(url, path)
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+        if found.hexdigest() == md5:
+            return True
+        path.unlink()
+    return False
+
+
+def _fetch(archive: Archive, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    path, causes = folder / archive.urls[0].rpartition("/")[2], []
+    for url in archive.urls:
+        log.info("Downloading %s", url)
         try:
-            download_and_extract_archive(url, folder / str(attempt), unpacked, md5=archive.md5)
-            return unpacked
-        except (OSError, RuntimeError, http.client.HTTPException) as error:
+            if _fetch_checked(url, path, archive.md5):
+                return path
+            causes.append(f"{url}: its MD5 sum is not the official one")
+        except NETWORK_ERRORS as error:
             causes.append(f"{url}: {error}")
+    if _size(path):
+        causes.append(f"the same command goes on from the {_size(path):,} bytes that came")
     raise ConnectionError("; ".join(causes))
+
+
+def _install(archive: Archive, root: Path) -> None:
+    """Each unpacked file appears whole or not at all."""
+    from torchvision.datasets.utils import extract_archive
+
+    folder = root / f".download-{archive.md5}"
+    path = _fetch(archive, folder)
+    unpacked = Path(tempfile.mkdtemp(dir=folder))
+    extract_archive(path, unpacked)
+    for file in sorted(unpacked.rglob("*")):
+        if file.is_file():
+            destination = root / file.relative_to(unpacked)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(destination)
+    shutil.rmtree(folder)
 
 
 def ensure_files(
@@ -47,12 +133,9 @@ def ensure_files(
     with writing(lock), FileLock(lock):
         if all(path.exists() for path in wanted):
             return
-        previous_timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(TIMEOUT_SECONDS)
         try:
             for archive in archives():
-                with tempfile.TemporaryDirectory(dir=root, prefix=".download-") as folder:
-                    _move_files(_fetch(archive, Path(folder)), root)
+                _install(archive, root)
         except ConnectionError as error:
             missing = ", ".join(path.name for path in wanted if not path.exists())
             raise DataError(
@@ -60,13 +143,3 @@ def ensure_files(
                 "Put the files there, or point data_dir or $GRADBOUND_DATA at their folder. "
                 "`make demo` (gradbound-reproduce profile=demo) needs no data."
             ) from error
-        finally:
-            socket.setdefaulttimeout(previous_timeout)
-
-
-def _move_files(source: Path, target: Path) -> None:
-    for path in sorted(source.rglob("*")):
-        if path.is_file():
-            destination = target / path.relative_to(source)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(destination)

@@ -1,51 +1,32 @@
-"""Images in a folder for each class, optionally under train/ and test/."""
+"""Images in a folder for each class, optionally under a folder for each split."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from gradbound.data.labelled import Reading, assemble, stored_bytes
+from gradbound.data.folder_layout import files_under, is_image, split_folders, subfolders
+from gradbound.data.images import PixelScale, stack_alike
+from gradbound.data.labelled import LoadOptions, assemble, stored_bytes
 from gradbound.data.split import Source
 from gradbound.errors import DataError
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-TEST_NAMES = ("test", "val", "valid", "validation")
-
-
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_stray(path.name))
-
-
-def _split_folders(root: Path) -> list[Path]:
-    by_name = {folder.name.lower(): folder for folder in _subfolders(root)}
-    # A class may be called "train", but then it holds images and not class folders.
-    if "train" not in by_name or not _subfolders(by_name["train"]):
-        return [root]
-    return [by_name["train"], *[by_name[name] for name in TEST_NAMES if name in by_name][:1]]
-
 
 def _list_images(split: Path, skipped: list[Path]) -> list[tuple[Path, str]]:
-    if not _subfolders(split):
-        raise DataError(f"{split} has no class folders. Put each class's images in its own folder.")
+    if not subfolders(split):
+        raise DataError(
+            f"{split} has no class folders. Put each class's images in its own folder, or name "
+            "the splits that have them in dataset.splits."
+        )
     listed = []
-    for folder in _subfolders(split):
-        files = [
-            path
-            for path in sorted(folder.rglob("*"))
-            if path.is_file() and not any(map(_is_stray, path.relative_to(folder).parts))
-        ]
-        images = [path for path in files if path.suffix.lower() in SUFFIXES]
-        skipped += [path for path in files if path.suffix.lower() not in SUFFIXES]
-        if not images:
+    for folder in subfolders(split):
+        files = files_under(folder)
+        skipped += [path for path in files if not is_image(path)]
+        if not any(map(is_image, files)):
             raise DataError(f"Class {folder.name!r} is empty: {folder} holds no images.")
-        listed += [(path, folder.name) for path in images]
+        listed += [(path, folder.name) for path in files if is_image(path)]
     return listed
 
 
@@ -58,51 +39,70 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DataError(f"Cannot read the image {path}: {error}") from error
 
 
-def _check_headers(paths: list[Path], size: int | None, reading: Reading, root: Path) -> None:
+def _check_headers(paths: list[Path], size: int | None, options: LoadOptions, root: Path) -> None:
     total = 0
     for path in paths:
         with _opened(path) as image:
-            reading.check_size(stored_bytes((*image.size, 3), 1), path)
+            options.check_size(stored_bytes((*image.size, 3), 1), path)
             total += stored_bytes((*((size, size) if size else image.size), 3), 1)
-    reading.check_size(total, root)
+    options.check_size(total, root)
 
 
-def _rgb(path: Path, size: int | None) -> np.ndarray:
+def _rgb(path: Path, size: int | None, scale: PixelScale) -> np.ndarray:
     with _opened(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode in ("I", "F"):
-            raise DataError(
-                f"{path} has 32-bit pixels of unknown range. Save it with 8 or 16 bits."
-            )
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+        if opened.mode == "F":
+            raise DataError(f"{path} has float pixels of unknown range. Save it with 8 or 16 bits.")
+        image = scale.apply(opened, path)
+        image.getexif().update(opened.getexif())
+        image = ImageOps.exif_transpose(image)
+        if image.mode != "F":
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     if size:
         image = image.resize((size, size), Image.Resampling.BILINEAR)
-    return np.asarray(image).transpose(2, 0, 1)
+    channels = np.atleast_3d(image).transpose(2, 0, 1)
+    return np.broadcast_to(channels, (3, *channels.shape[1:]))
 
 
-def folder(path: Path, reading: Reading, size: int | None = None) -> Source:
+def _layout_notes(root: Path, folders: list[Path]) -> list[str]:
+    if folders == [root]:
+        nested = any(map(subfolders, subfolders(root)))
+        return ["the top folders are the classes, and the folders in each are pooled"] * nested
+    roles = zip(folders, ("training", "test"), strict=False)
+    unused = [top for top in subfolders(root) if not any(f.is_relative_to(top) for f in folders)]
+    return [
+        *(f"{folder.name}/ is the {role} split" for folder, role in roles),
+        *(f"{top.name}/ is not used" for top in unused),
+    ]
+
+
+def folder(
+    options: LoadOptions,
+    path: Path,
+    size: int | None,
+    splits: Sequence[str] | None,
+    pixel_bits: int | None,
+) -> Source:
+    """The images under `path`: grey if all of them are, else RGB. See conf/dataset/folder.yaml."""
     if not path.is_dir():
         raise DataError(f"dataset.path: {path} is not a folder.")
     skipped: list[Path] = []
-    folders = _split_folders(path)
-    splits = [_list_images(split, skipped) for split in folders]
-    paths = [file for listed in splits for file, _ in listed]
-    _check_headers(paths, size, reading, path)
-    images = [_rgb(file, size) for file in paths]
+    folders = split_folders(path, splits)
+    lists = [_list_images(split, skipped) for split in folders]
+    paths = [file for listed in lists for file, _ in listed]
+    _check_headers(paths, size, options, path)
+    scale = PixelScale(pixel_bits)
+    images = [_rgb(file, size, scale) for file in paths]
     for file, image in zip(paths, images, strict=True):
         if image.shape != images[0].shape:
             raise DataError(
                 f"{file} is {image.shape[2]}×{image.shape[1]}, but {paths[0]} is "
                 f"{images[0].shape[2]}×{images[0].shape[1]}. Set dataset.size=32 to resize all."
             )
-    x = np.stack(images)
-    x = x[:, :1] if (x == x[:, :1]).all() else x
     notes = [f"{len(skipped)} files that are not images were skipped"] if skipped else []
-    if len(folders) == 2:
-        notes.append(f"{folders[1].name}/ is the test split")
-    inputs = np.split(x, [len(splits[0])])[: len(splits)]
-    labels = [np.array([label for _, label in listed]) for listed in splits]
-    return assemble(list(zip(inputs, labels, strict=True)), reading, notes)
+    notes += _layout_notes(path, folders) + scale.finish()
+    x = stack_alike(images)
+    x = x[:, :1] if (x == x[:, :1]).all() else x
+    inputs = np.split(x, [len(lists[0])])[: len(lists)]
+    labels = [np.array([label for _, label in listed]) for listed in lists]
+    return assemble(list(zip(inputs, labels, strict=True)), options, notes)

@@ -63,14 +63,17 @@ def _source(data_dir: Path, publisher: str) -> Source:
 
 
 def mnist(data_dir: Path) -> Source:
+    """MNIST from `data_dir`, downloaded if it is not there."""
     return _source(data_dir, "MNIST")
 
 
 def fashion_mnist(data_dir: Path) -> Source:
+    """Fashion-MNIST from `data_dir`, downloaded if it is not there."""
     return _source(data_dir, "FashionMNIST")
 
 
 def mnist_binary(data_dir: Path) -> Source:
+    """Digits 0–4 against 5–9, on MNIST's first 55,000 training images."""
     digits, train_size = mnist(data_dir), 55_000
 
     def read(split: str) -> Split:

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradbound.data.split import DEFAULT_MAX_BYTES, Source, Split
+from gradbound.data.split import Source, Split
 from gradbound.errors import DataError
 from gradbound.seeds import numpy_generator
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The options that all of the user's data sets share."""
+class LoadOptions:
+    """The options that all of the user's data sets share (conf/dataset/shared/own_data.yaml)."""
 
-    test_share: float = 0.2
-    split_seed: int = 0
-    stratify: bool = True
-    max_bytes: int = DEFAULT_MAX_BYTES
+    test_share: float
+    split_seed: int
+    stratify: bool
+    max_bytes: int
 
     def check_size(self, claimed: int, what: object) -> None:
+        """Refuse `what` before it is read, if it would take more than `max_bytes`."""
         if claimed > self.max_bytes:
             raise DataError(
                 f"{what} claims {claimed:,} bytes, over the limit of {self.max_bytes:,}. "
@@ -76,22 +77,22 @@ def _require(labels: np.ndarray, names: list[object], least: int, where: str) ->
             raise DataError(f"Class {name!r} {amount} in {where}; it needs at least {least}.")
 
 
-def _held_out(labels: np.ndarray, reading: Reading) -> np.ndarray:
+def _held_out(labels: np.ndarray, options: LoadOptions) -> np.ndarray:
     generator, chosen = (
-        numpy_generator(reading.split_seed, "test split"),
+        numpy_generator(options.split_seed, "test split"),
         np.zeros(len(labels), bool),
     )
     order = generator.permutation(len(labels))
-    groups = [order[labels[order] == y] for y in np.unique(labels)] if reading.stratify else [order]
+    groups = [order[labels[order] == y] for y in np.unique(labels)] if options.stratify else [order]
     for group in groups:
         # A class's covariance takes two held-out examples.
-        size = min(len(group) - 1, max(2, round(reading.test_share * len(group))))
+        size = min(len(group) - 1, max(2, round(options.test_share * len(group))))
         chosen[group[:size]] = True
     return chosen
 
 
 def assemble(
-    parts: Sequence[tuple[np.ndarray, np.ndarray]], reading: Reading, notes: Sequence[str] = ()
+    parts: Sequence[tuple[np.ndarray, np.ndarray]], options: LoadOptions, notes: Sequence[str] = ()
 ) -> Source:
     """`parts` is [(x, labels)] or [train, test], with inputs as in `Split`."""
     split_names, notes = ["training", "test"][: len(parts)], list(notes)
@@ -120,12 +121,12 @@ def assemble(
     ]
     if len(splits) == 1:
         _require(splits[0].y, names, 3, "the data, which must also give a test split")
-        test = _held_out(splits[0].y, reading)
+        test = _held_out(splits[0].y, options)
         splits = [splits[0].take(~test), splits[0].take(test)]
-        how = "by class" if reading.stratify else "at random"
+        how = "by class" if options.stratify else "at random"
         notes.append(
             f"no test split given: {test.sum():,} of {len(test):,} examples held out {how}, "
-            f"with split_seed={reading.split_seed}"
+            f"with split_seed={options.split_seed}"
         )
     else:
         for name, split in zip(split_names, splits, strict=True):

@@ -1,4 +1,4 @@
-"""Arrays in a NumPy .npz file: x_train, y_train, x_test, y_test, or x, y."""
+"""Arrays in a NumPy .npz file: named as Keras or MedMNIST names them, or x and y."""
 
 import zipfile
 import zlib
@@ -7,26 +7,32 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from gradbound.data.labelled import Reading, assemble, stored_bytes
+from gradbound.data.labelled import LoadOptions, assemble, stored_bytes
 from gradbound.data.split import Source
 from gradbound.errors import DataError
 
-LAYOUTS = (("x_train", "y_train", "x_test", "y_test"), ("x_train", "y_train"), ("x", "y"))
-KEYS = {key for layout in LAYOUTS for key in layout}
+KERAS = (("x_train", "y_train", "x_test", "y_test"), ("x_train", "y_train"), ("x", "y"))
+MEDMNIST = (("train_images", "train_labels", "test_images", "test_labels"),)
+NO_TEST = (
+    ("train_images", "train_labels", "val_images", "val_labels"),
+    ("train_images", "train_labels"),
+)
 CHANNEL_COUNTS = (1, 3, 4)
 
 
 def _members(archive: zipfile.ZipFile, path: Path) -> list[str]:
     names = archive.namelist()
     keys = [name.removesuffix(".npy").lower() for name in names]
-    found = sorted(key for key in keys if key in KEYS)
-    for layout in LAYOUTS:
-        if found == sorted(layout):
-            return [names[keys.index(key)] for key in layout]
+    has_test = any(key.startswith("test_") for key in keys)
+    for layouts in (KERAS, MEDMNIST if has_test else NO_TEST):
+        found = sorted(key for key in keys if any(key in layout for layout in layouts))
+        for layout in layouts:
+            if found == sorted(layout):
+                return [names[keys.index(key)] for key in layout]
     held = ", ".join(name.removesuffix(".npy") for name in names) or "nothing"
     raise DataError(
-        f"{path} holds {held}. It needs either x_train, y_train, x_test and y_test, or x and y: "
-        "once each, in any letter case."
+        f"{path} holds {held}. It needs either x_train, y_train, x_test and y_test, or x and y, "
+        "or train_images, train_labels, test_images and test_labels: once each, in any letter case."
     )
 
 
@@ -42,11 +48,13 @@ def _claimed_bytes(archive: zipfile.ZipFile, member: str, path: Path) -> int:
     return max(stored_bytes(shape, dtype.itemsize), archive.getinfo(member).file_size)
 
 
-def _read_arrays(path: Path, reading: Reading) -> list[np.ndarray]:
+def _read_arrays(path: Path, options: LoadOptions, notes: list[str]) -> list[np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = _members(archive, path)
-            reading.check_size(sum(_claimed_bytes(archive, m, path) for m in members), path)
+            if unused := [m.removesuffix(".npy") for m in archive.namelist() if m not in members]:
+                notes.append(f"not used: {', '.join(unused[:12])}")
+            options.check_size(sum(_claimed_bytes(archive, m, path) for m in members), path)
             return [npy.read_array(archive.open(m), allow_pickle=False) for m in members]
     except DataError:
         raise
@@ -54,7 +62,8 @@ def _read_arrays(path: Path, reading: Reading) -> list[np.ndarray]:
         raise DataError(f"Cannot read {path} as an .npz file: {error}") from error
 
 
-def channels_first(x: np.ndarray, channels: str = "auto") -> np.ndarray:
+def channels_first(x: np.ndarray, channels: str) -> np.ndarray:
+    """Inputs in the shapes of `Split`. `channels` is "first", "last" or "auto"."""
     if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= 4:
         raise DataError(f"Inputs of shape {x.shape} and type {x.dtype} are not features or images.")
     if x.ndim < 4:
@@ -94,10 +103,10 @@ def _are_pixels(inputs: list[np.ndarray]) -> bool:
     return False
 
 
-def npz(
-    path: Path, reading: Reading, channels: str = "auto", pixels: bool | str = "auto"
-) -> Source:
-    arrays = _read_arrays(path, reading)
+def npz(options: LoadOptions, path: Path, channels: str, pixels: bool | str) -> Source:
+    """The arrays in the file at `path`. See conf/dataset/npz.yaml."""
+    notes: list[str] = []
+    arrays = _read_arrays(path, options, notes)
     inputs = [channels_first(x, channels) for x in arrays[::2]]
     if pixels == "auto":
         pixels = _are_pixels(inputs)
@@ -106,5 +115,5 @@ def npz(
             inputs = [x.astype(np.uint8) for x in inputs]
         else:
             inputs = [x.astype(np.float32) / np.float32(255 if pixels else 1) for x in inputs]
-    notes = ["inputs are divided by 255"] if pixels else []
-    return assemble(list(zip(inputs, arrays[1::2], strict=True)), reading, notes)
+    notes += ["inputs are divided by 255"] if pixels else []
+    return assemble(list(zip(inputs, arrays[1::2], strict=True)), options, notes)

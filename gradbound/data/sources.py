@@ -1,10 +1,13 @@
-"""Every data source by name, with the options that it takes."""
+"""Every data source by name, with the options that it takes. Their defaults are in conf/dataset."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import fields
-from importlib import import_module
+from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from gradbound.checks import (
     COUNT,
@@ -20,8 +23,10 @@ from gradbound.checks import (
     refuse_unknown,
     whole,
 )
-from gradbound.data.labelled import Reading
+from gradbound.data.builtin import MAX_CLASSES, MAX_EXAMPLES, check_mixture_size
+from gradbound.data.labelled import LoadOptions
 from gradbound.data.split import Source
+from gradbound.errors import SettingError
 
 # The source's function has its name, in this module of gradbound.data.
 MODULES = {
@@ -34,9 +39,18 @@ MODULES = {
     "gaussian_mixture": "builtin",
     "npz": "npz",
     "folder": "folder",
+    "csv": "table",
     "custom": "custom",
 }
-READING_KEYS = [field.name for field in fields(Reading)]
+LOAD_KEYS = [field.name for field in fields(LoadOptions)]
+PATH_KEYS = ("path", "test_path")
+# A run's identity leaves these out while they are null, as in runs stored without them.
+OMITTED_WHEN_NULL = ("pixel_bits", "splits")
+NAME = TEXT | Rule("a whole number", lambda value: type(value) is int, str)
+CHARACTER = Rule(
+    "one character",
+    lambda value: isinstance(value, str) and len(value) == 1 and value not in '"\r\n',
+)
 RULES: dict[str, Rule] = {
     "test_share": PROBABILITY,
     "split_seed": SEED,
@@ -46,47 +60,86 @@ RULES: dict[str, Rule] = {
     "channels": one_of("auto", "first", "last"),
     "pixels": FLAG | one_of("auto"),
     "size": COUNT | NULL,
-    "classes": whole(2),
+    "splits": list_of(NAME) | NULL,
+    "pixel_bits": whole(1, 32) | NULL,
+    "label": NAME,
+    "test_path": TEXT | NULL,
+    "ignore": list_of(NAME),
+    "separator": CHARACTER | NULL,
+    "decimal": one_of("auto", "point", "comma"),
+    "encoding": TEXT,
+    "classes": whole(2, MAX_CLASSES),
     "shape": list_of(COUNT),
     "spread": POSITIVE,
     "std": POSITIVE,
-    "train_size": whole(2),
-    "test_size": whole(2),
+    "train_size": whole(2, MAX_EXAMPLES),
+    "test_size": whole(2, MAX_EXAMPLES),
     "data_seed": SEED,
 }
 
 
-def _function(source: str) -> Any:
+def _function(source: str) -> Callable[..., Source]:
     module = MODULES[one_of(*MODULES).check("dataset.source", source)]
     return getattr(import_module(f"gradbound.data.{module}"), source)
 
 
-def check_options(source: str, options: dict[str, Any]) -> dict[str, Any]:
-    """A custom Dataset's own arguments pass through as they are."""
-    known = [key for key in inspect.signature(_function(source)).parameters if key != "data_dir"]
-    if "reading" in known:
-        known = [key for key in known if key != "reading"] + READING_KEYS
+def _keys(source: str) -> list[str]:
+    parameters = inspect.signature(_function(source)).parameters
+    own = [key for key in parameters if key in RULES or key == "test"]
+    return own + LOAD_KEYS if "options" in parameters else own
+
+
+def _defaults(source: str) -> dict[str, Any]:
+    """From the source's own config, for callers and users' configs that give only some keys."""
+    keys, folder = _keys(source), resources.files("gradbound.conf") / "dataset"
+    values: dict[str, Any] = {}
+    for name in ("shared/own_data", source):
+        values |= yaml.safe_load((folder / f"{name}.yaml").read_text(encoding="utf-8"))
+    return {key: values[key] for key in keys if values[key] != "???"}
+
+
+def with_stratify(source: str, options: dict[str, Any], certifying: bool) -> dict[str, Any]:
+    """Settle `stratify`: a test split is made by class, unless the rest must stay i.i.d."""
+    if certifying and options.get("stratify"):
+        raise SettingError("dataset.stratify=true is not allowed for a certificate: not i.i.d.")
+    if "stratify" in _keys(source) and options.get("stratify") is None:
+        return options | {"stratify": not certifying}
+    return options
+
+
+def check_options(source: str, options: dict[str, Any], certifying: bool = False) -> dict[str, Any]:
+    """The options in the form that is stored with a run. No data is read.
+
+    A custom Dataset's own arguments pass through as they are.
+    """
+    known, options = _keys(source), with_stratify(source, options, certifying)
     if source != "custom":
         refuse_unknown(options, known, "dataset.")
     checked = {
         key: RULES[key].check(f"dataset.{key}", value) if key in known and key in RULES else value
         for key, value in options.items()
+        if not (key in OMITTED_WHEN_NULL and key in known and value is None)
     }
-    if "path" in known:
-        path = TEXT.check("dataset.path", checked.get("path"))
-        checked["path"] = str(Path(path).expanduser().absolute())
+    complete = _defaults(source) | checked
+    for key in known:
+        if key not in complete:
+            raise SettingError(f"dataset={source} needs dataset.{key}=…")
+        if key in PATH_KEYS and complete[key] is not None:
+            checked[key] = str(Path(complete[key]).expanduser().absolute())
+    if source == "gaussian_mixture":
+        check_mixture_size(*(complete[k] for k in ("classes", "shape", "train_size", "test_size")))
     return checked
 
 
 def open_source(source: str, options: dict[str, Any], data_dir: Path) -> Source:
-    function, arguments = _function(source), dict(options)
-    parameters = inspect.signature(function).parameters
-    if "data_dir" in parameters:
-        arguments["data_dir"] = data_dir
-    if "path" in parameters:
-        arguments["path"] = Path(arguments["path"])
-    if "reading" in parameters:
-        arguments["reading"] = Reading(
-            **{k: arguments.pop(k) for k in READING_KEYS if k in options}
-        )
+    """The data set that checked `options` describe. Options that are left out take the default."""
+    function, known = _function(source), _keys(source)
+    arguments = with_stratify(source, _defaults(source) | options, certifying=False)
+    for key in PATH_KEYS:
+        if key in known and arguments[key] is not None:
+            arguments[key] = Path(arguments[key])
+    if "data_dir" in inspect.signature(function).parameters:
+        return function(data_dir, **arguments)
+    if "stratify" in known:
+        return function(LoadOptions(**{key: arguments.pop(key) for key in LOAD_KEYS}), **arguments)
     return function(**arguments)

@@ -9,8 +9,6 @@ import numpy as np
 from gradbound.seeds import numpy_generator
 from gradbound.store.files import digest
 
-DEFAULT_MAX_BYTES = 8 * 2**30
-
 
 @dataclass(frozen=True)
 class Split:
@@ -24,9 +22,11 @@ class Split:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the content, by which stored results know their data."""
         return digest(None, {"x": self.x, "y": self.y})[:20]
 
     def take(self, indices: np.ndarray | slice) -> "Split":
+        """The examples at these indices."""
         return Split(self.x[indices], self.y[indices])
 
     def floats(self) -> np.ndarray:
@@ -49,9 +49,11 @@ class Source:
 
     @classmethod
     def of(cls, train: Split, test: Split, num_classes: int, note: str = "") -> "Source":
+        """From splits that are already in memory. `note` tells the user how they were read."""
         return cls({"train": train, "test": test}.__getitem__, num_classes, len(train), note)
 
     def split(self, name: str) -> Split:
+        """The split "train" or "test", read once."""
         if name not in self._splits:
             self._splits[name] = self.read(name)
         return self._splits[name]

@@ -2,19 +2,26 @@ import io
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import SMALL
 from PIL import Image
 
 import gradbound
-from gradbound.data.folder import folder
-from gradbound.data.labelled import Reading
-from gradbound.data.npz import npz
+from gradbound.data.sources import check_options, open_source
 from gradbound.errors import DataError
 
 X = np.random.default_rng(0).integers(256, size=(30, 3, 6, 6), dtype=np.uint8)
 Y = np.repeat([0, 1, 2], 10)
 LAST = X.transpose(0, 2, 3, 1)
+
+
+def npz(path, **options):
+    return open_source("npz", check_options("npz", {"path": str(path), **options}), None)
+
+
+def folder(path, **options):
+    return open_source("folder", check_options("folder", {"path": str(path), **options}), None)
 
 
 def saved(path, **arrays):
@@ -45,8 +52,8 @@ def write_images(root, images=LAST, labels=Y):
     ],
 )
 def test_equivalent_files_give_the_same_numbers(arrays, tmp_path):
-    expected = numbers(npz(saved(tmp_path, x=X, y=Y), Reading()))
-    assert numbers(npz(saved(tmp_path, **arrays), Reading())) == expected
+    expected = numbers(npz(saved(tmp_path, x=X, y=Y)))
+    assert numbers(npz(saved(tmp_path, **arrays))) == expected
 
 
 def test_absent_channels_flat_features_and_keras_keys(tmp_path):
@@ -56,18 +63,30 @@ def test_absent_channels_flat_features_and_keras_keys(tmp_path):
         (X[:, 0].reshape(30, 36), (36,)),
     ]:
         path = saved(tmp_path, x_train=x[::2], y_train=Y[::2], x_test=x[1::2], y_test=Y[1::2])
-        test = npz(path, Reading()).split("test")
+        test = npz(path).split("test")
         assert test.x.shape[1:] == shape
         assert test.floats().ravel() == pytest.approx(X[1::2, 0].ravel() / 255)
 
 
+@pytest.mark.parametrize("held_out", ["test", "val"])
+def test_medmnist_keys(held_out, tmp_path):
+    expected = npz(saved(tmp_path, x_train=X[::2], y_train=Y[::2], x_test=X[1::2], y_test=Y[1::2]))
+    labels = Y[:, None].astype(np.uint8)
+    arrays = {"train_images": LAST[::2], "train_labels": labels[::2]}
+    arrays |= {"val_images": LAST[:4], "val_labels": labels[:4]}
+    arrays |= {f"{held_out}_images": LAST[1::2], f"{held_out}_labels": labels[1::2]}
+    source = npz(saved(tmp_path, **arrays))
+    assert numbers(source) == numbers(expected)
+    assert ("not used: val_images, val_labels" in source.note) == (held_out == "test")
+
+
 def test_a_made_test_split_is_seeded_disjoint_and_reported(tmp_path):
     path = saved(tmp_path, x=np.arange(30) + 0.5, y=Y)
-    source = npz(path, Reading())
+    source = npz(path)
     train, test = source.split("train"), source.split("test")
     assert sorted([*train.x[:, 0], *test.x[:, 0]]) == list(np.arange(30) + 0.5)
     assert "6 of 30 examples held out by class, with split_seed=0" in source.note
-    assert numbers(npz(path, Reading(split_seed=1))) != numbers(source)
+    assert numbers(npz(path, split_seed=1)) != numbers(source)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +95,7 @@ def test_a_made_test_split_is_seeded_disjoint_and_reported(tmp_path):
         ({"images": X, "labels": Y}, "holds images, labels"),
         ({"x": X, "X": X, "y": Y}, "once each"),
         ({"x": X, "y": Y, "x_test": X}, "It needs either"),
+        ({"train_images": X, "train_labels": Y, "test_images": X}, "It needs either"),
         ({"x": X, "y": Y[1:]}, "30 inputs but 29 labels"),
         ({"x": np.where(Y[:, None] == 1, np.nan, 0.5), "y": Y}, "NaN.*example 10"),
         ({"x": X, "y": Y + 0.5}, "fractions"),
@@ -96,7 +116,7 @@ def test_a_made_test_split_is_seeded_disjoint_and_reported(tmp_path):
 )
 def test_ambiguous_and_bad_files_are_refused_with_the_cause(arrays, message, tmp_path):
     with pytest.raises(DataError, match=message):
-        npz(saved(tmp_path, **arrays), Reading())
+        npz(saved(tmp_path, **arrays))
 
 
 def test_a_header_that_claims_too_much_is_refused_unread(tmp_path):
@@ -107,12 +127,12 @@ def test_a_header_that_claims_too_much_is_refused_unread(tmp_path):
         archive.writestr("x.npy", header.getvalue())
         archive.writestr("y.npy", header.getvalue())
     with pytest.raises(DataError, match=r"over the limit.*max_bytes"):
-        npz(tmp_path / "huge.npz", Reading())
+        npz(tmp_path / "huge.npz")
     with pytest.raises(DataError, match="over the limit"):
-        folder(write_images(tmp_path / "images"), Reading(max_bytes=1000))
+        folder(write_images(tmp_path / "images"), max_bytes=1000)
     (tmp_path / "cut.npz").write_bytes(saved(tmp_path, x=X, y=Y).read_bytes()[:-200])
     with pytest.raises(DataError, match=r"Cannot read .*cut\.npz"):
-        npz(tmp_path / "cut.npz", Reading())
+        npz(tmp_path / "cut.npz")
 
 
 def test_an_untidy_folder_gives_the_numbers_of_its_npz(tmp_path):
@@ -126,29 +146,27 @@ def test_an_untidy_folder_gives_the_numbers_of_its_npz(tmp_path):
     for stray in (root / ".DS_Store", first / ".DS_Store", first / "._03.png", first / "Thumbs.db"):
         stray.write_bytes(b"stray")
     (root / "__MACOSX").mkdir()
-    assert numbers(folder(root, Reading())) == numbers(
-        npz(saved(tmp_path, x=images, y=Y), Reading())
-    )
+    assert numbers(folder(root)) == numbers(npz(saved(tmp_path, x=images, y=Y)))
 
 
 def test_train_and_test_folders_of_grey_images(tmp_path):
     write_images(tmp_path / "Train", X[::2, 0], Y[::2])
     write_images(tmp_path / "test", X[1::2, 0], Y[1::2])
-    assert (folder(tmp_path, Reading()).split("test").x == X[1::2, :1]).all()
+    assert (folder(tmp_path).split("test").x == X[1::2, :1]).all()
 
 
 def test_folder_problems_name_the_file(tmp_path):
     root = write_images(tmp_path)
     Image.new("RGB", (9, 7)).save(root / "class 1/odd.png")
     with pytest.raises(DataError, match=r"odd\.png is 9×7.*dataset\.size"):
-        folder(root, Reading())
-    assert folder(root, Reading(), size=4).split("test").x.shape[1:] == (3, 4, 4)
+        folder(root)
+    assert folder(root, size=4).split("test").x.shape[1:] == (3, 4, 4)
     (root / "class 1/odd.png").write_bytes(b"not a picture")
     with pytest.raises(DataError, match=r"Cannot read the image .*odd\.png"):
-        folder(root, Reading())
+        folder(root)
     (root / "nothing").mkdir()
     with pytest.raises(DataError, match="Class 'nothing' is empty"):
-        folder(root, Reading())
+        folder(root)
 
 
 DATASET = """
@@ -164,15 +182,17 @@ class Pairs(torch.utils.data.Dataset):
 """
 
 
-def test_npz_folder_and_dataset_agree_from_the_shell(gradbound_cli, out, tmp_path):
+def test_npz_folder_csv_and_dataset_agree_from_the_shell(gradbound_cli, out, tmp_path):
     saved(tmp_path, x=X, y=Y)
     write_images(tmp_path / "imágenes (1)")
+    pd.DataFrame(X.reshape(30, -1) / 255).assign(y=Y).to_csv(tmp_path / "data.csv")
     (tmp_path / "own_pairs.py").write_text(DATASET)
     custom = ["dataset=custom", "dataset._target_=own_pairs.Pairs", "dataset.file=data.npz"]
     base = [*SMALL, "model.width=4"]
     for source in (
         ["dataset=npz", "dataset.path=data.npz"],
         ["dataset=folder", "dataset.path=imágenes (1)"],
+        ["dataset=csv", "dataset.path=data.csv", "dataset.label=y"],
         custom,
     ):
         assert "held out by class" in gradbound_cli(*source, base=base)

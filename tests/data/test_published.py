@@ -13,7 +13,7 @@ import pytest
 import torchvision.datasets
 from helpers import ROOT
 
-from gradbound.data import builtin, cifar, idx
+from gradbound.data import builtin, cifar, download, idx
 from gradbound.data.split import proportional_subset
 from gradbound.errors import DataError
 
@@ -40,27 +40,34 @@ def write(path, content):
 
 @pytest.fixture
 def server(monkeypatch):
-    """On loopback: /good/ serves `files`; /page/, /cut/ and /gone/ fail in their own ways."""
+    """On loopback: /good/ serves `files`, and the other mirrors fail in their own ways."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             _, mirror, name = self.path.split("/")
             content = b"<html>Service unavailable</html>" if mirror == "page" else httpd.files[name]
             httpd.requests.append(self.path)
-            self.send_response(404 if mirror == "gone" else 200)
-            self.send_header("Content-Length", str(len(content)))
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            start = start if mirror in ("good", "stalls") else 0
+            busy = mirror == "busy" and httpd.requests.count(self.path) < 3
+            status = 416 if start >= len(content) else 206 if start else 200
+            self.send_response(404 if mirror == "gone" else 503 if busy else status)
+            self.send_header("Content-Length", str(max(0, len(content) - start)))
             self.end_headers()
-            self.wfile.write(content[: len(content) // 2] if mirror == "cut" else content)
-
-        do_HEAD = do_GET
+            count = {"cut": len(content) // 2, "stalls": 800, "silent": 0}.get(mirror, len(content))
+            httpd.starts.append(start)
+            self.wfile.write(content[start : start + count])
+            if mirror in ("stalls", "silent") and start + count < len(content):
+                self.rfile.read(1)  # Until the client gives up.
 
         def log_message(self, *arguments):
             pass
 
     httpd = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     httpd.handle_error = lambda *arguments: None
-    httpd.files, httpd.requests = dict(ARCHIVES), []
+    httpd.files, httpd.requests, httpd.starts = dict(ARCHIVES), [], []
     httpd.url = f"http://127.0.0.1:{httpd.server_port}"
+    monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", f"{httpd.url}/gone/c.tar.gz")
 
@@ -141,6 +148,41 @@ def test_downloads_survive_bad_mirrors(server, tmp_path):
     assert {request.split("/")[1] for request in server.requests} == {"gone", "page", "cut", "good"}
 
 
+def test_a_download_that_keeps_stalling_goes_on_where_it_stopped(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.2)
+    server.use("stalls")
+    assert (idx.mnist(tmp_path).split("test").x[:, 0] == DIGITS).all()
+    assert sorted(set(server.starts)) == [0, 800, 1600, 2400, 3200, 4000]
+    assert not list(tmp_path.rglob(".download-*"))
+
+
+def test_a_silent_server_is_given_up_and_a_busy_one_asked_again(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.05)
+    server.use("silent")
+    with pytest.raises(DataError, match="timed out"):
+        idx.mnist(tmp_path).split("test")
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 30)
+    server.use("busy")
+    assert (idx.mnist(tmp_path).split("test").y == LABELS).all()
+
+
+@pytest.mark.parametrize("left", ["half", "whole", "spoilt"])
+def test_the_next_command_goes_on_from_what_a_failed_one_left(left, server, tmp_path):
+    server.use("cut")
+    with pytest.raises(DataError, match="goes on from"):
+        idx.mnist(tmp_path).split("test")
+    assert len(server.requests) == 1 + download.TRIES_WITHOUT_PROGRESS
+    (partial,) = tmp_path.rglob("*.gz")
+    kept = {"half": partial.read_bytes(), "whole": ARCHIVES[partial.name], "spoilt": b"<html>"}[
+        left
+    ]
+    partial.write_bytes(kept)
+    server.starts.clear()
+    server.use("good")
+    assert (idx.mnist(tmp_path).split("test").x[:, 0] == DIGITS).all()
+    assert server.starts == [len(kept), 0, *[0] * (left == "spoilt")]
+
+
 def test_jobs_that_need_one_download_do_it_once(server, tmp_path):
     server.use("good")
     idx.mnist(tmp_path / "alone").split("test")
@@ -156,7 +198,7 @@ def test_without_files_or_network_the_error_says_what_to_do(server, gradbound_cl
     printed = gradbound_cli("train=none", base=["profile=cpu"], status=1)
     for words in ("t10k-images-idx3-ubyte", str(tmp_path / "no data/MNIST/raw"), "make demo"):
         assert words in printed
-    assert not [p for p in (tmp_path / "no data").rglob("*") if p.is_file() and p.suffix != ".lock"]
+    assert not list((tmp_path / "no data/MNIST/raw").glob("t10k*"))
 
 
 def test_built_in_data():

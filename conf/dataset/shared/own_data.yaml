@@ -1,0 +1,6 @@
+# The options that npz, folder, csv and custom share.
+standardise: false
+test_share: 0.2 # used when there is no test split
+split_seed: 0
+stratify: null # null: by class, except for certificates, which need an i.i.d. sample
+max_bytes: 8589934592 # data that claims to be larger is refused

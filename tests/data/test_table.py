@@ -1,0 +1,127 @@
+import re
+
+import numpy as np
+import pytest
+
+import gradbound
+from gradbound.data.sources import check_options, open_source
+from gradbound.errors import DataError
+
+CLEAN = """age,diagnosis,dose
+31,well,1250.5
+45,fièvre,-0.25
+52,well,3
+28,fièvre,12.125
+67,well,0.001
+39,fièvre,7.5
+"""
+X = [[31, 1250.5], [45, -0.25], [52, 3], [28, 12.125], [67, 0.001], [39, 7.5]]
+Y = [1, 0, 1, 0, 1, 0]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def read(tmp_path, content, **options):
+    """The file is its own test split, so that the training split is the whole of it."""
+    path = tmp_path / "data.csv"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    options = {"path": str(path), "test_path": str(path), "label": "diagnosis"} | options
+    return open_source("csv", check_options("csv", options), None)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r").strip(), {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (CLEAN.replace(",", " , "), {}),
+        (CLEAN.replace(",", ":"), {"separator": ":"}),
+        (CLEAN.replace("\n", "\n,,\n\n"), {}),
+        (CLEAN.replace("\n", ",,\n"), {}),
+        ('"Trial, second\nwave",,\ndiagnosis,by age\n\n' + CLEAN, {}),
+        ("sep=;\n" + GERMAN, {}),
+        (GERMAN.replace("1250", "1.250"), {}),
+        (GERMAN.replace("1250", "1\u00a0250").replace("-", "−"), {}),
+        (CLEAN.replace("1250.5", '"1,250.5"').replace("0.001", "1E-03"), {}),
+        (re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN).replace("age", "age\n(years)"), {}),
+        (CLEAN.replace("è", "e\u0300", 1), {}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (CLEAN.replace(",", "\t").encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.replace("well", "10").replace("fièvre", "9"), {}),
+        (CLEAN.replace("well", "10.0", 1).replace("well", "10").replace("fièvre", "9.0"), {}),
+        (CLEAN.replace("well", "None").replace("fièvre", "Mild"), {}),
+        (CLEAN.replace("diagnosis", "7"), {"label": 7}),
+        ("".join(f"{i or ''},{row}" for i, row in enumerate(CLEAN.splitlines(True))), {}),
+        (CLEAN.replace("\n", ",P1\n").replace("P1", "id", 1), {"ignore": ["id"]}),
+    ],
+)
+def test_a_file_as_spreadsheets_save_it_gives_the_clean_numbers(content, options, tmp_path):
+    train = read(tmp_path, content, **options).split("train")
+    assert train.x.tolist() == np.float32(X).tolist() and train.y.tolist() == Y
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.replace("-0.25", ""), {}, "missing value in column 'dose', row 3"),
+        ("Title\n\n" + CLEAN.replace("52", "\nNA"), {}, "missing value in column 'age', row 7"),
+        (CLEAN.replace(",7.5", ""), {}, "missing value in column 'dose', row 7"),
+        (CLEAN.replace("28", "old"), {}, r"text in column 'age', row 5 \('old'\).*dataset.ignore"),
+        (CLEAN.replace("28", "inf"), {}, "text in column 'age', row 5"),
+        (CLEAN.replace("28", "1e60"), {}, "too large for float32 in column 'age', row 5"),
+        (CLEAN.replace("7.5", '"7,5"'), {}, "column 'dose', row 7.*decimal point"),
+        (CLEAN.replace("well", "", 1), {}, "missing label in column 'diagnosis', row 2"),
+        (CLEAN.replace("well", "0.5").replace("fièvre", "1"), {}, "fraction in column 'diagnosis'"),
+        (CLEAN.replace("7.5", "7,5"), {}, "line 7.*needs quotes"),
+        (CLEAN.replace("1250.5", "1250,5"), {}, "line 2.*needs quotes"),
+        (CLEAN + CLEAN, {}, "row 8.*one header"),
+        (CLEAN.partition("\n")[2], {"label": "well"}, "one header"),
+        (CLEAN + ",Total,1273\n", {}, "row 8"),
+        (CLEAN, {"label": "Diagnosis"}, "holds 'age', 'diagnosis', 'dose'.*dataset.label"),
+        (CLEAN.replace(",", ":"), {}, "dataset.separator"),
+        (CLEAN.replace("dose", ""), {}, "Column 3 .* has values but no name"),
+        (CLEAN.replace("dose", "diagnosis"), {}, "2 columns called"),
+        (CLEAN, {"ignore": ["id"]}, "no column 'id'"),
+        (CLEAN, {"ignore": ["age", "dose"]}, "no column left"),
+        (CLEAN.encode("cp1252"), {}, "dataset.encoding: cp1252"),
+        (CLEAN, {"encoding": "klingon"}, "not a text encoding"),
+        (CLEAN, {"max_bytes": 100}, "over the limit"),
+        (CLEAN, {"test_path": "absent.csv"}, "Cannot read .*absent.csv"),
+        ("age,diagnosis\n", {}, "no rows"),
+        ("", {}, "no header"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(content, options, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, content, **options)
+
+
+def test_a_mark_that_could_be_decimal_or_thousands_is_not_guessed(tmp_path):
+    content = "dose;diagnosis\n" + "1.250;a\n7;b\n" * 2
+    with pytest.raises(DataError, match=r"row 2 \('1.250'\).*dataset.decimal=point"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, decimal="point").split("train").x[0] == 1.25
+    assert read(tmp_path, content, decimal="comma").split("train").x[0] == 1250
+    assert read(tmp_path, content.replace(";", ",")).split("train").x[0] == 1.25
+
+
+def test_a_test_file_is_matched_by_column_names(tmp_path):
+    other = tmp_path / "other.csv"
+    other.write_text("diagnosis,dose,age\n" + "well,TRUE,2\nfièvre,3,4\n" * 2, encoding="utf-8")
+    test = read(tmp_path, CLEAN, test_path=str(other)).split("test")
+    assert test.x[:2].tolist() == [[2, 1], [4, 3]] and test.y[:2].tolist() == [1, 0]
+    with pytest.raises(DataError, match="differ from the training file's: age"):
+        read(tmp_path, CLEAN.replace("age", "years"), test_path=str(other))
+
+
+def test_a_certificate_on_coin_flips_in_a_table(gradbound_cli, out, tmp_path):
+    generator = np.random.default_rng(0)
+    rows = [
+        f"{100 * generator.normal()},{generator.choice(['heads', 'tails'])}" for _ in range(200)
+    ]
+    (tmp_path / "coins.csv").write_text("\n".join(["x,side", *rows]))
+    base = ["experiment=certify", "dataset=csv", "dataset.path=coins.csv", "dataset.label=side"]
+    settings = ["dataset.standardise=true", "model.depth=1", "posterior.epochs=5"]
+    assert "held out at random" in gradbound_cli(*settings, "posterior.draws=999", base=base)
+    assert gradbound.load_results(out).value.min() > 0.5
