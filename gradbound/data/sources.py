@@ -3,11 +3,9 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from importlib import import_module, resources
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from gradbound.checks import (
     COUNT,
@@ -18,6 +16,7 @@ from gradbound.checks import (
     SEED,
     TEXT,
     Rule,
+    conf_defaults,
     list_of,
     one_of,
     refuse_unknown,
@@ -91,11 +90,8 @@ def _keys(source: str) -> list[str]:
 
 def _defaults(source: str) -> dict[str, Any]:
     """From the source's own config, for callers and users' configs that give only some keys."""
-    keys, folder = _keys(source), resources.files("gradbound.conf") / "dataset"
-    values: dict[str, Any] = {}
-    for name in ("shared/own_data", source):
-        values |= yaml.safe_load((folder / f"{name}.yaml").read_text(encoding="utf-8"))
-    return {key: values[key] for key in keys if values[key] != "???"}
+    values = conf_defaults("dataset/shared/own_data") | conf_defaults(f"dataset/{source}")
+    return {key: values[key] for key in _keys(source) if values[key] != "???"}
 
 
 def with_stratify(source: str, options: dict[str, Any], certifying: bool) -> dict[str, Any]:
