@@ -1,26 +1,36 @@
-"""The user's own classes and functions, named by `_target_`."""
+"""The user's own classes and functions: finding them by name, calling them, and hashing them."""
 
+import ast
 import hashlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection
+import sys
+import sysconfig
+from collections.abc import Callable, Collection, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
 from gradbound.checks import refuse_unknown
 from gradbound.errors import SettingError
 
+# Their code is known to change numbers by rounding at most, or with a stage's version.
+TRUSTED = ("torch", "torchvision", "gradbound", "numpy", "builtins", "functools")
+
 
 def locate(target: Any, key: str) -> Callable[..., Any]:
+    """The class or function with this dotted name. `key` is the setting that holds the name."""
+    shown = key if "." in key or key in ("loss", "bounds") else f"{key}._target_"
     try:
         found = pkgutil.resolve_name(target)
     except Exception as error:  # Importing the user's module can raise anything.
         raise SettingError(
-            f"{key}._target_={target!r} cannot be imported ({type(error).__name__}: {error}). "
+            f"{shown}={target!r} cannot be imported ({type(error).__name__}: {error}). "
             "It must be module.name, in the current folder or on PYTHONPATH."
         ) from error
     if not callable(found):
-        raise SettingError(f"{key}._target_={target!r} is not a class or a function.")
+        raise SettingError(f"{shown}={target!r} is not a class or a function.")
     return found
 
 
@@ -37,22 +47,79 @@ def check_arguments(spec: dict[str, Any], key: str, supplied: Collection[str] = 
     return [p.name for p in named if p.name in supplied and p.name not in given]
 
 
-def instantiate(spec: Any, key: str) -> Any:
-    """Nested `_target_`s, such as a data set's transform, are built first."""
+def _dotted(spec: Any) -> Any:
+    """`module:name` is allowed too, and Hydra knows only dots."""
     if isinstance(spec, list | tuple):
-        return [instantiate(item, key) for item in spec]
+        return [_dotted(item) for item in spec]
     if not isinstance(spec, dict):
         return spec
-    arguments = {k: instantiate(v, f"{key}.{k}") for k, v in spec.items() if k != "_target_"}
-    if "_target_" not in spec:
-        return arguments
-    return locate(spec["_target_"], key)(*arguments.pop("_args_", ()), **arguments)
+    return {k: v.replace(":", ".") if k == "_target_" else _dotted(v) for k, v in spec.items()}
 
 
-def source_digest(thing: Any) -> str | None:
-    """Of the whole file that defines a class or function, as helpers beside it matter too."""
+def instantiate(spec: dict[str, Any], key: str, **as_they_are: Any) -> Any:
+    """By `hydra.utils.instantiate`, with plain lists and dicts. `key` names the group."""
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate as build
+
     try:
-        path = inspect.getsourcefile(thing)
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path else None
-    except (TypeError, OSError):
-        return None
+        call = build({"_convert_": "all"} | _dotted(spec), _partial_=True)
+    except InstantiationException as error:
+        raise SettingError(f"{key} cannot be built: {error.__cause__ or error}") from error
+    return call(**as_they_are)
+
+
+def _is_installed(path: Path) -> bool:
+    in_stdlib = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return in_stdlib or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _specs_along(name: str) -> Iterator[ModuleSpec]:
+    """Of a, a.b and a.b.c, as far as they are modules. Nothing is imported."""
+    top, *parts = name.split(".")
+    try:
+        spec = None if top in TRUSTED else find_spec(top)
+    except (ImportError, ValueError):
+        return
+    while spec:
+        yield spec
+        if not parts or not spec.submodule_search_locations:
+            return
+        folders = list(spec.submodule_search_locations)
+        spec = PathFinder.find_spec(f"{spec.name}.{parts.pop(0)}", folders)
+
+
+def _imported_names(source: bytes, package: str | None) -> Iterator[str]:
+    """Those inside functions too."""
+    try:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+    except (SyntaxError, ValueError, ImportError):
+        return
+
+
+def code_fingerprint(*things: Any) -> str:
+    """A hash of the files that define these classes or functions, and of all that they import.
+
+    Installed packages are not followed: they enter by the defining file and their version.
+    """
+    names = {getattr(thing, "__module__", None) or "builtins" for thing in things}
+    names |= {thing.func.__module__ for thing in things if hasattr(thing, "func")}
+    waiting = [spec for name in names for spec in _specs_along(name)]
+    hashes: dict[str, str] = {}
+    while waiting:
+        spec = waiting.pop()
+        if spec.name in hashes or not spec.origin or not (path := Path(spec.origin)).is_file():
+            continue
+        source = path.read_bytes()
+        hashes[spec.name] = hashlib.sha256(source).hexdigest()
+        if _is_installed(path):
+            hashes[spec.name] += str(getattr(sys.modules.get(spec.name), "__version__", ""))
+            continue
+        for name in _imported_names(source, spec.parent):
+            found = _specs_along(name)
+            waiting += [s for s in found if s.origin and not _is_installed(Path(s.origin))]
+    return hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()[:20]

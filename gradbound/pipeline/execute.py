@@ -49,7 +49,7 @@ def identify(inputs: RunInputs) -> Identity:
         for stage in stages_of(inputs)
     ]
     names = [labels.experiment, labels.profile, run.dataset.name, run.model.name]
-    formulas: list[object] = [BOUNDS_VERSION]
+    formulas: list[object] = [BOUNDS_VERSION, *inputs.own_bounds_identity()]
     if run.posterior and run.posterior.rows_version > 1:
         formulas.append(run.posterior.rows_version)
     setting_id = digest([names, asdict(labels.reading), stages, inputs.m, run.delta, *formulas])

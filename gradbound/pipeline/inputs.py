@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,10 +14,13 @@ from gradbound.data.sources import open_source
 from gradbound.data.split import Source, Split
 from gradbound.errors import DataError, ModelError
 from gradbound.measure.examples import Examples
+from gradbound.measure.fingerprint import ModelFingerprint, loss_fingerprint
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import seeded
+from gradbound.models.weights import load_weights
 from gradbound.pipeline.run import Run
 from gradbound.store.files import digest
+from gradbound.targets import code_fingerprint, locate
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -29,10 +34,12 @@ class CommandCache:
         self.on_device: dict[str, Examples] = {}
 
     def clear(self) -> None:
+        """Let go of all data."""
         self._kept.clear()
         self.on_device.clear()
 
     def get(self, key: Any, compute: Callable[[], Value]) -> Value:
+        """What `compute` gave, or raised, the first time that this key was asked for."""
         name = digest(key)
         if name not in self._kept:
             try:
@@ -45,12 +52,16 @@ class CommandCache:
 
 
 class RunInputs:
+    """The data, model, loss and bounds that a run's settings name, and their identity."""
+
     def __init__(self, run: Run, cache: CommandCache, device: str = "cpu") -> None:
         self.run, self.cache, self.device = run, cache, device
         self._data_key = [run.dataset.source, run.dataset.options, str(run.data_dir)]
 
     @property
     def source(self) -> Source:
+        """The data set."""
+
         def read() -> Source:
             dataset = self.run.dataset
             source = open_source(dataset.source, dataset.options, self.run.data_dir)
@@ -61,6 +72,7 @@ class RunInputs:
         return self.cache.get(self._data_key, read)
 
     def split(self, name: str) -> Split:
+        """The split "train" or "test", as it was read."""
         return self.cache.get([self._data_key, name], lambda: self.source.split(name))
 
     @property
@@ -69,47 +81,92 @@ class RunInputs:
         trains = self.run.train or self.run.posterior
         return len(self.split("train")) if trains else self.source.train_size
 
-    @property
-    def loss(self) -> Loss:
-        """The function that `loss` names."""
-        return LOSSES[self.run.loss]
-
-    @property
-    def bounds(self) -> dict[str, BoundFunction]:
-        """The functions that `bounds` names."""
-        wanted = self.run.bounds or BOUNDS
-        return {name: function for name, function in BOUNDS.items() if name in wanted}
-
-    @property
-    def _shapes(self) -> tuple[tuple[int, ...], int]:
-        return self.split("test").x.shape[1:], self.source.num_classes
-
     def examples(self, name: str) -> Examples:
         """Standardised by the held-out split, so that no statistic comes from the sample."""
         split, standardise = self.split(name), self.run.dataset.standardise
-        key = f"{split.fingerprint} {standardise} {self.device}"
+        key = f"{split.fingerprint} {standardise and self.split('test').fingerprint} {self.device}"
         if key not in self.cache.on_device:
             like = self.split("test") if standardise else None
             self.cache.on_device[key] = Examples.from_split(split, like).to(self.device)
         return self.cache.on_device[key]
 
+    @property
+    def loss(self) -> Loss:
+        """The function that `loss` names."""
+        return LOSSES.get(self.run.loss) or locate(self.run.loss, "loss")
+
+    @property
+    def bounds(self) -> dict[str, BoundFunction]:
+        """The functions that `bounds` names: ours in their usual order, then the user's."""
+        wanted = self.run.bounds or tuple(BOUNDS)
+        ours = {name: function for name, function in BOUNDS.items() if name in wanted}
+        return ours | {name: locate(name, "bounds") for name in wanted if name not in BOUNDS}
+
+    def own_bounds_identity(self) -> list[list[str]]:
+        """The name and the code of each of the user's own bounds."""
+        return [
+            [name, self.cache.get(["bound", name], partial(code_fingerprint, function))]
+            for name, function in self.bounds.items()
+            if name not in BOUNDS
+        ]
+
+    @property
+    def _shapes(self) -> tuple[tuple[int, ...], int]:
+        return self.split("test").x.shape[1:], self.source.num_classes
+
+    def _built(self) -> nn.Module:
+        return self.run.model.build(*self._shapes)
+
     def new_model(self) -> nn.Module:
         """By torch's global generator."""
-        return self.run.model.build(*self._shapes).to(self.device)
+        model = self._built().to(self.device)
+        # After building, so that a file overwritten in between is noticed.
+        if fingerprint := self._fingerprint():
+            fingerprint.confirm()
+        return model
 
-    def initial_model(self) -> nn.Module:
-        with seeded(self.run.seed, "initialisation"):
+    def initial_model(self, seed: int | None = None) -> nn.Module:
+        """As its constructor makes it from the run's seed, or from another."""
+        with seeded(self.run.seed if seed is None else seed, "initialisation"):
             return self.new_model()
 
     def model(self) -> nn.Module:
         """The initial model, with the user's weights if there are any."""
-        model = self.initial_model()
-        self.run.model.load_weights(model)
+        model, path = self.initial_model(), self.run.model.weights
+        if path and load_weights(model, Path(path)) != self._model_identity()["weights"]:
+            raise ModelError(f"{path} changed after the run was planned. Run the command again.")
         return model
 
     def model_fact(self, name: str, find: Callable[[], Value]) -> Value:
+        """What `find` gives, found once for each model and shape of data."""
         with seeded(0, "model fact"):
             return self.cache.get([name, asdict(self.run.model), self._shapes], find)
+
+    def _fingerprint(self) -> ModelFingerprint | None:
+        if self.run.model.built_in:
+            return None
+        target = locate(self.run.model.arguments["_target_"], "model")
+        return self.model_fact(
+            "fingerprint", lambda: ModelFingerprint(self._built, target, self._shapes[0])
+        )
+
+    def _model_identity(self) -> dict[str, Any]:
+        def find() -> dict[str, Any]:
+            identity = dict(self.run.model.arguments)
+            if fingerprint := self._fingerprint():
+                identity["fingerprint"] = fingerprint.value
+            if path := self.run.model.weights:
+                identity["weights"] = load_weights(self._built(), Path(path))
+            return identity
+
+        return self.model_fact("identity", find)
+
+    def _loss_identity(self) -> str | list[str]:
+        name, classes = self.run.loss, self.source.num_classes
+        if name in LOSSES:
+            return name
+        find = partial(loss_fingerprint, self.loss, classes)
+        return [name, self.cache.get(["loss", name, classes], find)]
 
     def identity(self, *splits: str) -> dict[str, Any]:
         """What every stage depends on: the content of the data, never its name or path."""
@@ -119,7 +176,7 @@ class RunInputs:
             "data": {name: self.split(name).fingerprint for name in sorted(needed)},
             "standardise": run.dataset.standardise,
             "classes": self.source.num_classes,
-            "model": self.model_fact("identity", lambda: run.model.identity(*self._shapes)),
-            "loss": run.loss,
+            "model": self._model_identity(),
+            "loss": self._loss_identity(),
             "seed": run.seed,
         }
