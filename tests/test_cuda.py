@@ -10,6 +10,7 @@ from gradbound.config.settings import TrainSettings
 from gradbound.fast import cuda_graph
 from gradbound.measure.examples import Examples
 from gradbound.measure.losses import nll
+from gradbound.measure.runtime import float32_arithmetic
 from gradbound.measure.train import train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -17,12 +18,12 @@ IMAGES = torch.rand(64, 3, 32, 32, generator=torch.Generator().manual_seed(0)), 
 
 
 @pytest.mark.parametrize("build", [models.mlp, models.cnn, models.resnet18])
-def test_probes_match_float64_on_the_cpu_with_tf32_switched_on(build, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_probes_match_float64_on_the_cpu_with_tf32_switched_on(build):
     model = build((3, 32, 32), 4, width=16)
     for function, options in ((gradbound.probe, {}), (gradbound.probe_prior, {"draws": 2})):
         expected = function(copy.deepcopy(model).double(), IMAGES, **options)
-        found = function(copy.deepcopy(model).cuda(), IMAGES, **options)
+        with float32_arithmetic(tf32=True):
+            found = function(copy.deepcopy(model).cuda(), IMAGES, **options)
         assert found.mean_loss == pytest.approx(expected.mean_loss, rel=1e-4)
         assert found.mean_grad_sq == pytest.approx(expected.mean_grad_sq, rel=1e-3)
 

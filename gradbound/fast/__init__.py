@@ -1,17 +1,74 @@
-"""The one door to the fast paths. Each is tested against float64 autograd."""
+"""The one door to the fast paths (docs/performance.md). Import nothing else from this package.
+
+A caller says what it wants a model for, and gets a stand-in, or the model itself where no fast
+path applies. GRADBOUND_KERNELS=off shuts the door.
+"""
 
 from typing import Literal
 
 from torch import nn
 
-from gradbound.fast.conv_pool import fuse
+from gradbound.fast import cuda_graph
+from gradbound.fast.accelerate import accelerate, repays_compiling
+from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
+from gradbound.fast.cuda_graph import Step
+from gradbound.fast.fusion import Derivative, fuse
+from gradbound.fast.mlp_sweep import MlpSweep, dense, mlp_layers
+from gradbound.fast.switch import enabled, recording
 
-Use = Literal["fitting", "penalty"]
+__all__ = [
+    "MlpSweep",
+    "Step",
+    "Use",
+    "dense",
+    "keep_freed_memory",
+    "prepare",
+    "prepare_step",
+    "prepare_sweep",
+    "recording",
+    "return_freed_memory",
+    "rounds_alike",
+]
+
+Use = Literal["losses", "training", "probing", "fitting", "penalty"]
+_DERIVATIVES: dict[Use, Derivative] = {
+    "probing": "inputs",
+    "fitting": "weights",
+    "penalty": "twice",
+}
 
 
-def prepare(model: nn.Module, use: Use) -> nn.Module:
-    """A stand-in that computes the model's function from the same parameters, under their names.
+def prepare(model: nn.Module, use: Use, examples: int = 0) -> nn.Module:
+    """A stand-in that computes the model's function from the same parameters and buffers.
 
-    "fitting" allows one derivative by the weights, and "penalty" a second one through the inputs.
+    "losses" allows no derivative, "training" and "fitting" one by the weights, "probing" one by
+    the inputs, and "penalty" one by the weights of that by the inputs. The last three keep the
+    parameters' names, for `functional_call`. The first two use more kernels if the stand-in will
+    see enough `examples` to repay compiling them.
     """
-    return fuse(model, "training" if use == "fitting" else use)
+    if not enabled():
+        return model
+    if use in ("losses", "training"):
+        return accelerate(model, examples)
+    return fuse(model, _DERIVATIVES[use])
+
+
+def rounds_alike(model: nn.Module, examples: int, other_examples: int) -> bool:
+    """Whether `prepare` takes the same kernels for both counts, so that the results are equal."""
+    alike = repays_compiling(model, examples) == repays_compiling(model, other_examples)
+    return alike or not enabled()
+
+
+def prepare_sweep(model: nn.Module) -> MlpSweep | None:
+    """For probing a ReLU MLP at several multiples of its weights. None for any other model."""
+    layers = mlp_layers(model) if enabled() else None
+    return MlpSweep(layers) if layers else None
+
+
+def prepare_step(step: Step, model: nn.Module, batch_size: int) -> Step:
+    """A training step of `model` that may be replayed as a CUDA graph.
+
+    `step` must launch the same kernels each time, and must not wait for the device.
+    """
+    replays = enabled() and cuda_graph.can_replay(model)
+    return cuda_graph.Replayed(step, batch_size) if replays else step

@@ -8,7 +8,8 @@ from torchvision.models.densenet import _DenseBlock, _DenseLayer, _Transition
 from torchvision.ops import Conv2dNormActivation
 
 from gradbound.fast.batchnorm import normalise
-from gradbound.fast.conv_pool import fuse, has_only_library_code, is_plain
+from gradbound.fast.fusion import fuse
+from gradbound.fast.plain import hide_the_layout, is_plain
 from gradbound.fast.winograd import convolve
 from gradbound.models.cifar_nets import Inception
 from gradbound.models.resnet import Block, PreActBlock, Projection
@@ -21,11 +22,14 @@ CONTAINERS = (*CHAINS, nn.ModuleList, Block, PreActBlock, Inception, _DenseBlock
 
 
 class Convolution(nn.Module):
+    """A Conv2d by Winograd's kernel, wherever that applies."""
+
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
+        """Channels-last, if the kernel applies."""
         layer = self.layer
         stride = 2 if isinstance(layer, Projection) else layer.stride[0]
         y = convolve(x, layer.weight, layer.bias, stride, int(layer.padding[0]))
@@ -33,11 +37,14 @@ class Convolution(nn.Module):
 
 
 class Normalisation(nn.Module):
+    """A BatchNorm2d and, with `relu` set, the ReLU that follows it."""
+
     def __init__(self, layer: nn.BatchNorm2d) -> None:
         super().__init__()
         self.layer, self.relu = layer, False
 
     def forward(self, x: Tensor) -> Tensor:
+        """In training mode it updates the layer's running statistics."""
         return normalise(self.layer, x, relu=self.relu)
 
 
@@ -49,11 +56,12 @@ class Residual(nn.Module):
         self.body, self.last, self.shortcut = block.body[:-1], block.body[-1].layer, block.shortcut
 
     def forward(self, x: Tensor) -> Tensor:
+        """relu(body(x) + shortcut(x))."""
         residual = None if self.shortcut is None else self.shortcut(x)
         return normalise(self.last, self.body(x), residual, relu=True)
 
 
-def _gains(conv: Any) -> bool:
+def _gains(conv: nn.Conv2d) -> bool:
     """A plain 1×1 convolution is one matrix product already."""
     return is_plain(conv, Projection) or (
         is_plain(conv, nn.Conv2d)
@@ -64,20 +72,20 @@ def _gains(conv: Any) -> bool:
     )
 
 
-def _absorb_relus(layers: dict[str, Any]) -> None:
+def _absorb_relus(layers: dict[str, nn.Module]) -> None:
     for before, after in zip(list(layers), list(layers)[1:], strict=False):
-        if isinstance(layers[before], Normalisation) and is_plain(layers[after], nn.ReLU):
-            layers[before].relu, layers[after] = True, nn.Identity()
+        if isinstance(norm := layers[before], Normalisation) and is_plain(layers[after], nn.ReLU):
+            norm.relu, layers[after] = True, nn.Identity()
 
 
 def _stand_in(module: Any) -> nn.Module:
-    if _gains(module):
+    if isinstance(module, nn.Conv2d) and _gains(module):
         return Convolution(module)
     if is_plain(module, nn.BatchNorm2d):
         return Normalisation(module)
     if not any(is_plain(module, kind) for kind in CONTAINERS):
         return module
-    replica: Any = copy.copy(fuse(module, "training"))
+    replica: Any = copy.copy(fuse(module, "weights", any_layout=True))
     replica._modules = {
         name: None if child is None else _stand_in(child)
         for name, child in replica._modules.items()
@@ -88,13 +96,18 @@ def _stand_in(module: Any) -> nn.Module:
     return Residual(replica) if ends_in_norm else replica
 
 
+def repays_compiling(model: nn.Module, examples: int) -> bool:
+    """Whether the job is large enough. It goes by sizes alone, so the cache changes no number."""
+    weights = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
+    return weights * examples >= WORK_THAT_REPAYS_COMPILING
+
+
 def accelerate(model: nn.Module, examples: int) -> nn.Module:
     """The same function of the same parameters and buffers, for training or for losses alone.
 
     `examples` is how many it will see. Not for input gradients: rounding would break the exact
     ties and zeros that flat images give.
     """
-    weights = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
-    repays = weights * examples >= WORK_THAT_REPAYS_COMPILING
-    # The kernels return channels-last tensors, on which the user's own view() would fail.
-    return _stand_in(model) if repays and has_only_library_code(model) else fuse(model, "training")
+    if repays_compiling(model, examples) and hide_the_layout(model):
+        return _stand_in(model)
+    return fuse(model, "weights")

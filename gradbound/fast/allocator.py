@@ -1,16 +1,16 @@
 """glibc hands every large tensor back to the kernel, and the next step faults it in again."""
 
 import ctypes
-import functools
 import platform
+
+from gradbound.fast.switch import enabled
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-@functools.cache
 def keep_freed_memory() -> None:
     """For the whole process, so only the commands call it, never the library."""
-    if platform.libc_ver()[0] == "glibc":
+    if enabled() and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**27)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
@@ -18,5 +18,5 @@ def keep_freed_memory() -> None:
 
 def return_freed_memory() -> None:
     """Between jobs, whose tensors have other sizes and would leave the kept memory in pieces."""
-    if platform.libc_ver()[0] == "glibc":
+    if enabled() and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from gradbound.fast.native import call, channels_last, compile_kernel, on_cpu_in_float32
+from gradbound.fast.compiler import compile_kernel
+from gradbound.fast.native import call, channels_last, on_cpu_in_float32
+from gradbound.fast.switch import note
 
 # The kernel keeps a few rows on the stack.
 MAX_ROW_FLOATS = 16_384
@@ -16,6 +18,7 @@ MAX_ROW_FLOATS = 16_384
 
 @functools.cache
 def compiled_kernel() -> ctypes.CDLL | None:
+    """One for all shapes. None without a compiler."""
     return compile_kernel("batchnorm")
 
 
@@ -86,4 +89,5 @@ def normalise(
     if not (applies and compiled_kernel()):
         y = layer(x) if residual is None else layer(x) + residual
         return y.relu_() if relu else y
+    note("batchnorm")
     return _Normalise.apply(x, residual, layer.weight, layer.bias, layer, relu)

@@ -5,17 +5,14 @@ times those of the net with weights Z and biases z/σ^(l−1). So the first laye
 every σ, and no weight is ever scaled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradbound.fast.conv_pool import is_plain
-from gradbound.measure.covariance import Covariance
-from gradbound.measure.examples import Examples
-from gradbound.measure.gradients import example_losses, reduce_gradients
-from gradbound.measure.losses import Loss
+from gradbound.fast.plain import is_plain
+from gradbound.fast.switch import note
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -35,7 +32,7 @@ def mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    # oneDNN fuses the ReLU, and uses AVX-512 on processors where torch's BLAS does not.
+    """A dense layer. oneDNN fuses the ReLU, and uses AVX-512 where torch's BLAS does not."""
     if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(
             x, weight, bias, "relu" if relu else "none", [], ""
@@ -52,32 +49,37 @@ def _packed(weight: Tensor) -> Tensor:
 
 
 class MlpSweep:
-    """`layers` hold the standard-normal draw, and `stds` are the values of σ."""
+    """`layers` hold the standard-normal draw. Make a new sweep after they change."""
 
-    def __init__(
-        self, layers: list[nn.Linear], stds: Sequence[float], loss: Loss, covariance: Covariance
-    ) -> None:
+    def __init__(self, layers: list[nn.Linear]) -> None:
         self.weights = [_packed(layer.weight.detach()) for layer in layers]
         self.transposed = [_packed(layer.weight.detach().T) for layer in layers]
         self.biases = [layer.bias.detach() for layer in layers]
-        self.stds, self.loss, self.covariance = stds, loss, covariance
 
-    def __call__(self, chunk: Examples) -> Tensor:
-        """Shape (variances, 3, examples): ℓ, s and ‖∇ₓℓ‖²."""
-        first = dense(chunk.x.flatten(1), self.weights[0], self.biases[0], len(self.weights) > 1)
-        return torch.stack([self._at(std, first, chunk.y) for std in self.stds])
+    def __call__(
+        self, x: Tensor, stds: Sequence[float], losses_of: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor, float]]:
+        """For each σ: the losses, g and c, where c·g are the gradients by the inputs.
 
-    def _at(self, std: float, first: Tensor, labels: Tensor) -> Tensor:
+        `losses_of` takes float64 logits to each example's loss.
+        """
+        note("mlp_sweep")
+        first = dense(x.flatten(1), self.weights[0], self.biases[0], len(self.weights) > 1)
+        return (self._at(std, first, losses_of) for std in stds)
+
+    def _at(
+        self, std: float, first: Tensor, losses_of: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, float]:
         depth, activations = len(self.weights), [first]
         for index in range(1, depth):
             bias = self.biases[index] / std**index
             activations.append(dense(activations[-1], self.weights[index], bias, index < depth - 1))
         with torch.enable_grad():
             logits = (activations.pop().double() * std**depth).requires_grad_()
-            losses = example_losses(self.loss, logits, labels)
+            losses = losses_of(logits)
             (gradient,) = torch.autograd.grad(losses.sum(), logits)
         gradient = dense(gradient.to(first.dtype), self.transposed[-1])
         for transposed in reversed(self.transposed[:-1]):
             gradient = torch.ops.aten.threshold_backward(gradient, activations.pop(), 0)
             gradient = dense(gradient, transposed)
-        return reduce_gradients(losses, gradient, labels, self.covariance, std**depth)
+        return losses, gradient, std**depth

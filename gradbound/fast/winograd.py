@@ -11,14 +11,9 @@ from numpy.polynomial import polynomial
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gradbound.fast.native import (
-    LANES,
-    call,
-    channels_last,
-    compile_kernel,
-    on_cpu_in_float32,
-    whole_vectors,
-)
+from gradbound.fast.compiler import compile_kernel
+from gradbound.fast.native import LANES, call, channels_last, on_cpu_in_float32, whole_vectors
+from gradbound.fast.switch import note
 
 NODES = (0.0, 1.0, -1.0, 2.0, -2.0)
 # Each thread keeps its own padded image and its own gradient of the transformed weights.
@@ -68,10 +63,12 @@ class Shape:
 
     @property
     def output_side(self) -> int:
+        """After the pooling, if there is any."""
         return ((self.side + 2 * self.padding - self.size) // self.stride + 1) >> self.pool
 
     @property
     def best_tile(self) -> int:
+        """The side of the square of outputs that one transform gives."""
         return 1 if self.size == 1 else 4 if self.output_side << self.pool > 2 else 2
 
     @property
@@ -86,6 +83,7 @@ def _c_array(matrix: np.ndarray) -> str:
 
 @functools.cache
 def compiled_kernel(shape: Shape, tile: int, backward: bool) -> ctypes.CDLL | None:
+    """The forward or the backward pass for this shape. None without a compiler."""
     inputs, weights, outputs = filter_matrices(tile, shape.size, shape.stride)
     return compile_kernel(
         "winograd",
@@ -198,5 +196,6 @@ def convolve(
     kernel = compiled_kernel(shape, tile, backward=False) if applies else None
     if kernel is None:
         return None
+    note("winograd")
     bias = weight.new_zeros(channels_out) if bias is None else bias
     return _Convolution.apply(x, weight, bias, shape, kernel)

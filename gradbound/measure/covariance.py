@@ -15,6 +15,8 @@ FEW_CLASSES = 16
 
 
 class Covariance(Protocol):
+    """What the bounds need of the classes' covariances."""
+
     def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
         """s for each row of `gradients`."""
 
@@ -24,26 +26,34 @@ class Covariance(Protocol):
 
 @dataclass(frozen=True)
 class Isotropic:
+    """Σ_y = variance·I for every class."""
+
     variance: float
 
     def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        """variance·‖∇ₓℓ‖²."""
         return self.variance * gradients.square().sum(1)
 
     def largest_variance(self) -> float:
+        """The one variance."""
         return self.variance
 
 
 @dataclass(frozen=True)
 class Diagonal:
+    """Row y of `variances` is the diagonal of Σ_y."""
+
     variances: Tensor
 
     def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        """The squared gradients, weighted by the variances of each one's class."""
         squares, variances = gradients.square(), self.variances.to(gradients)
         if len(variances) > FEW_CLASSES:
             return torch.linalg.vecdot(squares, variances[labels])
         return (squares @ variances.T).gather(1, labels[:, None])[:, 0]
 
     def largest_variance(self) -> float:
+        """Of any coordinate in any class."""
         return float(self.variances.max())
 
 
@@ -54,6 +64,7 @@ class Full:
     factors: dict[int, Tensor]
 
     def quadratic(self, gradients: Tensor, labels: Tensor) -> Tensor:
+        """‖F∇ₓℓ‖², with the factor F of each one's class."""
         s = gradients.new_zeros(len(labels))
         for label in labels.unique().tolist():
             rows = torch.nonzero(labels == label)[:, 0]
@@ -62,6 +73,7 @@ class Full:
         return s
 
     def largest_variance(self) -> float:
+        """From FFᵀ or FᵀF, whichever is smaller: they share their largest eigenvalue."""
         grams = (f @ f.T if len(f) < f.shape[1] else f.T @ f for f in self.factors.values())
         return max(float(torch.linalg.eigvalsh(gram)[-1]) for gram in grams)
 

@@ -12,6 +12,8 @@ from gradbound.data.split import Split
 
 @dataclass(frozen=True)
 class Examples:
+    """Inputs `x` and integer labels `y`, one row for each example."""
+
     x: Tensor
     y: Tensor
 
@@ -31,20 +33,25 @@ class Examples:
         return len(self.y)
 
     def to(self, device: torch.device | str) -> "Examples":
+        """On that device."""
         return Examples(self.x.to(device), self.y.to(device))
 
     def double(self) -> "Examples":
+        """With the inputs in float64."""
         return Examples(self.x.double(), self.y)
 
     def take(self, indices: Tensor | np.ndarray) -> "Examples":
+        """A copy of these rows, in this order."""
         rows = torch.as_tensor(indices, device=self.x.device)
         return Examples(self.x.index_select(0, rows), self.y.index_select(0, rows))
 
     def chunks(self, size: int) -> Iterator["Examples"]:
+        """In order, as views. The last may be smaller."""
         for x, y in zip(self.x.split(size), self.y.split(size), strict=True):
             yield Examples(x, y)
 
     def shuffled_batches(self, size: int, generator: torch.Generator) -> Iterator["Examples"]:
+        """One pass, as copies, in an order that the CPU `generator` draws."""
         order = torch.randperm(len(self), generator=generator).to(self.x.device)
         for indices in order.split(size):
             yield self.take(indices)

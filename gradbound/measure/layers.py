@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from gradbound.fast.accelerate import accelerate
+from gradbound.fast import prepare
 
 NORMALISATIONS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -28,6 +28,7 @@ def reset_normalisations(model: nn.Module) -> None:
 
 
 def running_normalisations(model: nn.Module) -> list[_NormBase]:
+    """The layers that keep running statistics, such as BatchNorm."""
     return [m for m in model.modules() if isinstance(m, _NormBase) and m.track_running_stats]
 
 
@@ -40,7 +41,7 @@ def calibrate(model: nn.Module, x: Tensor) -> None:
         layer.momentum = 1.0
         layer.train()
     if layers:
-        accelerate(model, len(x))(x.clone())
+        prepare(model, "losses", len(x))(x.clone())
     model.eval()
 
 

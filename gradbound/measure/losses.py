@@ -12,6 +12,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def nll(logits: Tensor, labels: Tensor) -> Tensor:
+    """The negative log-likelihood of the label, or cross-entropy."""
     return functional.cross_entropy(logits, labels, reduction="none")
 
 
@@ -26,6 +27,7 @@ LOSSES: dict[str, Loss] = {"nll": nll, "hinge": hinge}
 
 
 def resolve_loss(loss: str | Loss) -> Loss:
+    """A built-in loss by its name, or the function itself."""
     if callable(loss):
         return loss
     if loss not in LOSSES:

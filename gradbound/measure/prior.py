@@ -11,10 +11,11 @@ from torch import nn
 from gradbound.bounds.draws import Draw, pack
 from gradbound.config.settings import PriorSettings
 from gradbound.data.split import proportional_subset
-from gradbound.fast.mlp_sweep import MlpSweep, mlp_layers
+from gradbound.fast import MlpSweep, prepare_sweep
+from gradbound.measure.chunks import in_chunks
 from gradbound.measure.covariance import Covariance, measure_covariance
 from gradbound.measure.examples import Examples
-from gradbound.measure.gradients import checked_draw, in_chunks, measure_draw
+from gradbound.measure.gradients import checked_draw, example_losses, measure_draw, reduce_gradients
 from gradbound.measure.inspection import (
     CHECKED_EXAMPLES,
     check_model,
@@ -28,6 +29,7 @@ from gradbound.measure.layers import (
     reset_normalisations,
 )
 from gradbound.measure.losses import LOSSES, Loss
+from gradbound.measure.noise import PriorNoise
 from gradbound.measure.runtime import full_precision, seeded, torch_generator
 from gradbound.progress import progress
 from gradbound.store.files import Artifact
@@ -40,6 +42,7 @@ GPU_MLP_CHUNK = 16_384
 
 
 def draw_blocks(draws: int) -> list[range]:
+    """The draws' numbers, in the blocks in which they are stored."""
     return [range(i, min(i + BLOCK_DRAWS, draws)) for i in range(0, draws, BLOCK_DRAWS)]
 
 
@@ -58,6 +61,7 @@ class PriorProber:
         self.data, self.loss, self.settings, self.seed = data, loss, settings, seed
         self.build, self.model = build, private_copy(model).requires_grad_(False)
         reset_normalisations(self.model)
+        self._noise = PriorNoise(drawn_parameters(self.model), seed)
         labels = data.y.cpu().numpy()
         chosen = proportional_subset(labels, settings.examples, seed)
         # In order of class, a chunk meets few of the full covariance's factors.
@@ -68,15 +72,8 @@ class PriorProber:
         self._covariance = cache(partial(measure_covariance, examples=data))
         self.covariance = self._covariance(settings.covariance) if settings.gradients else None
 
-    def _noise(self, draw: int) -> list[torch.Tensor]:
-        generator = torch_generator(self.seed, "prior", draw)
-        return [
-            torch.randn(parameter.shape, generator=generator).to(parameter)
-            for parameter in drawn_parameters(self.model)
-        ]
-
-    def _set_gaussian(self, noise: list[torch.Tensor], variance: float) -> nn.Module:
-        for parameter, values in zip(drawn_parameters(self.model), noise, strict=True):
+    def _set_gaussian(self, draw: int, variance: float) -> nn.Module:
+        for parameter, values in zip(self._noise.parameters, self._noise[draw], strict=True):
             parameter.copy_(values * math.sqrt(variance))
         return self.model
 
@@ -89,7 +86,7 @@ class PriorProber:
             with seeded(self.seed, "prior", draw):
                 model = self.build().eval().requires_grad_(False)
         else:
-            model = self._set_gaussian(self._noise(draw), variance)
+            model = self._set_gaussian(draw, variance)
         if self.settings.batchnorm == "calibrated":
             calibrate(model, self.calibration[:calibration])
         return model
@@ -97,15 +94,22 @@ class PriorProber:
     def _measure(self, variance: float | None, draw: int, covariance: Covariance | None) -> Draw:
         return measure_draw(self.model_at(variance, draw), self.examples, self.loss, covariance)
 
+    def _swept_rows(self, sweep: MlpSweep, stds: list[float], chunk: Examples) -> torch.Tensor:
+        """Shape (variances, 3, examples): ℓ, s and ‖∇ₓℓ‖²."""
+        assert self.covariance is not None
+        swept = sweep(chunk.x, stds, partial(example_losses, self.loss, labels=chunk.y))
+        return torch.stack(
+            [reduce_gradients(losses, g, chunk.y, self.covariance, c) for losses, g, c in swept]
+        )
+
     def _sweep(self, variances: Sequence[float | None], draw: int) -> list[Draw]:
-        layers = mlp_layers(self.model)
         stds = [math.sqrt(variance) for variance in variances if variance is not None]
-        fast = len(stds) == len(variances) and self.loss in LOSSES.values()
-        if not (fast and layers and self.covariance):
+        scalable = len(stds) == len(variances) and self.loss in LOSSES.values() and self.covariance
+        sweep = prepare_sweep(self._set_gaussian(draw, 1.0)) if scalable else None
+        if sweep is None:
             return [self._measure(variance, draw, self.covariance) for variance in variances]
-        self._set_gaussian(self._noise(draw), 1.0)
-        sweep = MlpSweep(layers, stds, self.loss, self.covariance)
-        results = in_chunks(self.examples, sweep, GPU_MLP_CHUNK if self.data.x.is_cuda else None)
+        size = GPU_MLP_CHUNK if self.data.x.is_cuda else None
+        results = in_chunks(self.examples, partial(self._swept_rows, sweep, stds), size)
         return [
             checked_draw(rows)
             if np.isfinite(rows).all()
@@ -125,7 +129,8 @@ class PriorProber:
         model, known = self.model_at(variance, 0), {self.settings.covariance: first.s[rows]}
         for mode in {"full", "diagonal"} - set(known):
             draw = measure_draw(model, self.examples.take(rows), self.loss, self._covariance(mode))
-            known[mode] = draw.s  # type: ignore
+            assert draw.s is not None
+            known[mode] = draw.s
         full, diagonal = float(known["full"].mean()), float(known["diagonal"].mean())
         return full / diagonal if diagonal > 0 else None
 
@@ -137,8 +142,8 @@ class PriorProber:
             refuse_foreign_parameters(model, self.examples)
             swept = [self._sweep(variances, draw) for draw in progress(draws, "probing", "draw")]
             first = draws[0] == 0
-            needs_eigenvalue = first and linear_weight_count(self.model) and self.covariance
-            largest = self.covariance.largest_variance() if needs_eigenvalue else None  # type: ignore
+            linear = first and linear_weight_count(self.model)
+            largest = self.covariance.largest_variance() if linear and self.covariance else None
             return [
                 pack(
                     block,

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradbound.config.settings import TrainSettings
-from gradbound.fast.accelerate import accelerate
-from gradbound.fast.cuda_graph import Replayed, Step, can_replay
+from gradbound.fast import prepare, prepare_step
 from gradbound.measure.examples import Examples
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import (
@@ -38,7 +37,7 @@ class Score:
 def evaluate(model: nn.Module, examples: Examples, loss: Loss) -> Score:
     totals = torch.zeros(2, dtype=torch.float64, device=examples.x.device)
     with eval_mode(model), full_precision():
-        network = accelerate(model, len(examples))
+        network = prepare(model, "losses", len(examples))
         for chunk in examples.chunks(examples.chunk_size):
             logits = network(chunk.x).double()
             totals[0] += loss(logits, chunk.y).sum()
@@ -86,7 +85,7 @@ def train(
     history = _restore(model, optimiser, resume_from) if resume_from else []
     reduced = settings.precision == "bfloat16"
     model.train()
-    network = model if reduced else accelerate(model, settings.epochs * len(examples))
+    network = model if reduced else prepare(model, "training", settings.epochs * len(examples))
     device = examples.x.device
 
     def sgd_step(x: Tensor, y: Tensor) -> Tensor:
@@ -99,8 +98,8 @@ def train(
         optimiser.step()
         return batch_loss.detach()
 
-    replays = can_replay(model) and loss in LOSSES.values()
-    step: Step = Replayed(sgd_step, settings.batch_size) if replays else sgd_step
+    replays = loss in LOSSES.values()
+    step = prepare_step(sgd_step, model, settings.batch_size) if replays else sgd_step
     observe(len(history))
     saved_at = time.monotonic()
     for epoch in progress(range(len(history), settings.epochs), "training", "epoch"):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from gradbound.models.parts import image_shape, padding
+from gradbound.models.parts import activation_layer, image_shape, padding
 
 
 def _closest_width(count: Callable[[int], int], budget: int) -> int:
@@ -19,10 +19,11 @@ def _dense_count(sizes: Sequence[int]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
 
 
-def dense_layers(sizes: Sequence[int]) -> list[nn.Module]:
+def dense_layers(sizes: Sequence[int], activation: str = "relu") -> list[nn.Module]:
+    """Flatten, then dense layers through these sizes, with the activation between them."""
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        layers += [nn.Linear(inputs, outputs), activation_layer(activation)]
     return layers[:-1]
 
 
@@ -32,6 +33,7 @@ def mlp(
     depth: int = 3,
     parameters: int = 300_000,
     width: int | None = None,
+    activation: str = "relu",
 ) -> nn.Sequential:
     """`depth` dense layers; depth 1 is the linear model. `width` overrides the budget."""
 
@@ -39,7 +41,7 @@ def mlp(
         return [math.prod(input_shape), *[hidden] * (depth - 1), num_classes]
 
     width = width or _closest_width(lambda hidden: _dense_count(sizes(hidden)), parameters)
-    return nn.Sequential(*dense_layers(sizes(width)))
+    return nn.Sequential(*dense_layers(sizes(width), activation))
 
 
 def cnn(
@@ -49,8 +51,9 @@ def cnn(
     parameters: int = 100_000,
     width: int | None = None,
     hidden: int = 128,
+    activation: str = "relu",
 ) -> nn.Sequential:
-    """`depth` blocks of 3×3 convolution, ReLU and max-pooling, then two dense layers."""
+    """`depth` blocks of 3×3 convolution, activation and max-pooling, then two dense layers."""
     channels_in, rows, columns = image_shape(input_shape)
 
     def head(channels: int) -> list[int]:
@@ -63,5 +66,6 @@ def cnn(
     width = width or _closest_width(count, parameters)
     layers = padding(input_shape)
     for inputs in [channels_in, *[width] * (depth - 1)]:
-        layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, *dense_layers(head(width)))
+        convolution = nn.Conv2d(inputs, width, 3, padding=1)
+        layers += [convolution, activation_layer(activation), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, *dense_layers(head(width), activation))

@@ -54,6 +54,7 @@ EFFICIENTNET_STAGES = (
 def vgg(
     input_shape: Sequence[int], num_classes: int, layers: int = 11, width: int = 64
 ) -> nn.Sequential:
+    """VGG with BatchNorm and one dense layer. `layers` is 11, 13, 16 or 19."""
     modules, channels = padding(input_shape), image_shape(input_shape)[0]
     for multiple, count in zip((1, 2, 4, 8, 8), VGG_STAGES[layers], strict=True):
         for _ in range(count):
@@ -86,10 +87,12 @@ class Inception(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """The four branches' channels, joined."""
         return torch.cat([branch(x) for branch in self.branches], dim=1)
 
 
 def googlenet(input_shape: Sequence[int], num_classes: int, width: int = 192) -> nn.Sequential:
+    """GoogLeNet's nine Inception modules, without auxiliary classifiers."""
     modules = [*padding(input_shape), ConvNorm(image_shape(input_shape)[0], width, bias=True)]
     channels = width
     for number, stage in enumerate(INCEPTION_STAGES):
@@ -103,6 +106,7 @@ def googlenet(input_shape: Sequence[int], num_classes: int, width: int = 192) ->
 
 
 def densenet121(input_shape: Sequence[int], num_classes: int, width: int = 64) -> nn.Sequential:
+    """DenseNet-121, whose growth rate is half the width."""
     stem = nn.Conv2d(image_shape(input_shape)[0], width, 3, padding=1, bias=False)
     modules, channels, growth = [*padding(input_shape), stem], width, max(1, width // 2)
     for number, count in enumerate((6, 12, 24, 16)):
@@ -116,6 +120,7 @@ def densenet121(input_shape: Sequence[int], num_classes: int, width: int = 64) -
 
 
 def mobilenet(input_shape: Sequence[int], num_classes: int, width: int = 32) -> nn.Sequential:
+    """The first MobileNet: thirteen depthwise separable convolutions."""
     modules = [*padding(input_shape), ConvNorm(image_shape(input_shape)[0], width)]
     channels = width
     for multiple, stride in MOBILENET_BLOCKS:
@@ -126,6 +131,8 @@ def mobilenet(input_shape: Sequence[int], num_classes: int, width: int = 32) -> 
 
 
 class InvertedResidual(nn.Module):
+    """EfficientNet's block. In training it is skipped for a share `drop` of the examples."""
+
     def __init__(
         self, inputs: int, outputs: int, expansion: int, size: int, stride: int, drop: float
     ) -> None:
@@ -140,10 +147,12 @@ class InvertedResidual(nn.Module):
         self.drop = StochasticDepth(drop, "row") if stride == 1 and inputs == outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """With a skip connection where the shape stays the same."""
         return self.body(x) if self.drop is None else x + self.drop(self.body(x))
 
 
 def efficientnet_b0(input_shape: Sequence[int], num_classes: int, width: int = 32) -> nn.Sequential:
+    """EfficientNet-B0, with stochastic depth and dropout of 0.2."""
     stem = ConvNorm(image_shape(input_shape)[0], width, activation_layer=nn.SiLU)
     blocks: list[nn.Module] = []
     channels, total = width, sum(stage[2] for stage in EFFICIENTNET_STAGES)

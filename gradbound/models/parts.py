@@ -1,12 +1,32 @@
-"""Pieces that the convolutional nets share."""
+"""Pieces that the nets share."""
 
 from collections.abc import Sequence
 
 from torch import nn
 
+from gradbound.checks import one_of
 from gradbound.errors import ModelError
 
 SIDE = 32
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "selu": nn.SELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "mish": nn.Mish,
+    "softplus": nn.Softplus,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "identity": nn.Identity,
+}
+ACTIVATION = one_of(*ACTIVATIONS)
+
+
+def activation_layer(name: str) -> nn.Module:
+    """One of ACTIVATIONS, with PyTorch's default arguments."""
+    return ACTIVATIONS[ACTIVATION.check("activation", name)]()
 
 
 def image_shape(input_shape: Sequence[int]) -> tuple[int, int, int]:
@@ -30,4 +50,5 @@ def padding(input_shape: Sequence[int]) -> list[nn.Module]:
 
 
 def pooled_classifier(channels: int, num_classes: int) -> list[nn.Module]:
+    """The mean over the pixels, then one dense layer."""
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, num_classes)]

@@ -21,6 +21,7 @@ class Projection(nn.Conv2d):
         super().__init__(inputs, outputs, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """On every second row and column."""
         return super().forward(x[:, :, ::2, ::2])
 
 
@@ -53,6 +54,7 @@ class Block(nn.Module):
             self.shortcut = nn.Sequential(Projection(inputs, outputs), _norm(outputs, batchnorm))
 
     def forward(self, x: Tensor) -> Tensor:
+        """relu(body(x) + shortcut(x))."""
         y = self.body(x)
         if self.shortcut is not None:
             y += self.shortcut(x)
@@ -60,6 +62,8 @@ class Block(nn.Module):
 
 
 class PreActBlock(nn.Module):
+    """A residual block with BatchNorm and ReLU before each convolution."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True))
@@ -72,6 +76,7 @@ class PreActBlock(nn.Module):
         self.projection = Projection(inputs, outputs) if stride > 1 else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """body(activate(x)) + x, with x projected where the shape changes."""
         activated = self.activate(x)
         return self.body(activated) + (x if self.projection is None else self.projection(activated))
 
@@ -83,6 +88,7 @@ def resnet18(
     skip: bool = True,
     batchnorm: bool = True,
 ) -> nn.Sequential:
+    """`width` is the first stage's channel count. `skip` and `batchnorm` switch those parts off."""
     return nn.Sequential(
         *padding(input_shape),
         _conv(image_shape(input_shape)[0], width),
@@ -94,6 +100,7 @@ def resnet18(
 
 
 def preact_resnet18(input_shape: Sequence[int], num_classes: int, width: int = 64) -> nn.Sequential:
+    """ResNet18 of pre-activation blocks. `width` is the first stage's channel count."""
     return nn.Sequential(
         *padding(input_shape),
         _conv(image_shape(input_shape)[0], width),

@@ -7,9 +7,14 @@ import subprocess
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+
+import torch
+
+from gradbound.fast import recording
+from gradbound.store.records import Provenance
 
 
+@functools.cache
 def _commit() -> str | None:
     root = Path(__file__).resolve().parents[2]
     if not (root / ".git").exists():
@@ -21,6 +26,7 @@ def _commit() -> str | None:
         return None
 
 
+@functools.cache
 def _processor() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
@@ -30,24 +36,33 @@ def _processor() -> str:
 
 
 @functools.cache
-def provenance(device: str) -> dict[str, Any]:
-    import torch
+def _versions() -> dict[str, str]:
+    packages = ("gradbound", "torch", "torchvision", "numpy", "scipy")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}
 
+
+def provenance(device: str) -> Provenance:
+    """This machine, and the code that this process runs."""
     if device.startswith("cuda"):
         hardware = torch.cuda.get_device_name(device)
     else:
         hardware = f"{_processor()}, {torch.backends.cpu.get_cpu_capability()}"
-    packages = ("gradbound", "torch", "torchvision", "numpy", "scipy")
     return {
         "device": device,
         "hardware": hardware,
         "threads": torch.get_num_threads(),
         "commit": _commit(),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+        "versions": dict(_versions()),
     }
 
 
 @contextlib.contextmanager
-def witnessed(device: str) -> Iterator[dict[str, Any]]:
-    """The facts that are stored with the stages computed inside this block."""
-    yield dict(provenance(device))
+def witnessed(device: str) -> Iterator[dict[str, object]]:
+    """The facts that are stored with the stages computed inside this block.
+
+    Once the block ends, `fast_paths` names those that ran in it.
+    """
+    facts: dict[str, object] = dict(provenance(device))
+    with recording() as ran:
+        yield facts
+    facts["fast_paths"] = sorted(ran)

@@ -22,7 +22,7 @@ from gradbound.cli.sweep import sweep
 from gradbound.data.sources import open_source
 from gradbound.data.split import Split
 from gradbound.errors import GradboundError
-from gradbound.fast.mlp_sweep import dense
+from gradbound.fast import dense
 from gradbound.pipeline.resolve import default_data_dir
 
 VARIANCES = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)

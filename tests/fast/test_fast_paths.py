@@ -8,7 +8,7 @@ from torch import nn
 
 from gradbound import models
 from gradbound.config.settings import PriorSettings
-from gradbound.fast import conv_pool
+from gradbound.fast import conv_pool, fusion, prepare
 from gradbound.fast.mlp_sweep import mlp_layers
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
@@ -38,15 +38,15 @@ def outputs_and_gradients(model, x):
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_fused_block_matches_float64_autograd(shape, lanes, monkeypatch):
     monkeypatch.setattr(conv_pool, "LANES", lanes)
-    monkeypatch.setattr(conv_pool, "WINOGRAD_FROM_CHANNEL_PAIRS", math.inf)
+    monkeypatch.setattr(fusion, "WINOGRAD_FROM_CHANNEL_PAIRS", math.inf)
     monkeypatch.setattr(conv_pool, "compiled_kernel", conv_pool.compiled_kernel.__wrapped__)
     if conv_pool.compiled_kernel(1, 1, 1, 0, 2) is None:
         pytest.skip("no C compiler with OpenMP")
     model, x = block(*shape[:4]), torch.randn(11, shape[0], shape[4], shape[4])
     x[0] = 0  # Every window is a tie.
-    assert isinstance(conv_pool.fuse(model)[0], conv_pool.ConvReluPool)
+    assert isinstance(prepare(model, "probing")[0], fusion.ConvReluPool)
     expected = outputs_and_gradients(copy.deepcopy(model).double(), x.double())
-    found = outputs_and_gradients(conv_pool.fuse(model), x)
+    found = outputs_and_gradients(prepare(model, "probing"), x)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -62,12 +62,12 @@ def test_a_gradient_penalty_through_fused_blocks_matches_float64_autograd():
         return torch.autograd.grad(1e3 * gradient.square().sum(), list(network.parameters()))
 
     expected = penalty_gradients(copy.deepcopy(model).double(), x.double())
-    found = penalty_gradients(conv_pool.fuse(model, "penalty"), x)
+    found = penalty_gradients(prepare(model, "penalty"), x)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 def test_fused_block_spreads_nan_and_ignores_the_thread_count():
-    fused, x = conv_pool.fuse(block(1, 8, 5, 0)), torch.randn(20, 1, 28, 28)
+    fused, x = prepare(block(1, 8, 5, 0), "probing"), torch.randn(20, 1, 28, 28)
     one = outputs_and_gradients(fused, x)
     torch.set_num_threads(3)
     torch.testing.assert_close(outputs_and_gradients(fused, x), one, rtol=0, atol=0)
@@ -79,14 +79,14 @@ def test_without_a_compiler_the_ordinary_layers_are_used(monkeypatch):
     monkeypatch.setattr(conv_pool, "compiled_kernel", conv_pool.compiled_kernel.__wrapped__)
     model, x = block(2, 5), torch.randn(3, 2, 6, 6)
     assert conv_pool.compiled_kernel(2, 5, 3, 1, 6) is None
-    assert torch.equal(conv_pool.fuse(model)(x), model(x))
+    assert torch.equal(prepare(model, "probing")(x), model(x))
 
 
 def test_lookalikes_keep_the_general_path():
     hooked, strided, mlp = block(2, 5), block(2, 5), models.mlp((4,), 2, width=4)
     hooked[0].register_forward_hook(lambda module, x, y: 2 * y)
     strided[0].stride = (2, 2)
-    assert all(len(conv_pool.fuse(model)) == 3 for model in (hooked, strided))
+    assert all(len(prepare(model, "probing")) == 3 for model in (hooked, strided))
     assert len(mlp_layers(mlp)) == 3
     mlp[3].weight = mlp[1].weight
     assert mlp_layers(mlp) is None

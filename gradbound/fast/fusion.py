@@ -1,0 +1,94 @@
+"""A stand-in for an nn.Sequential, with each convolution, ReLU and pooling as one layer."""
+
+from collections.abc import Sequence
+from typing import Literal, cast
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gradbound.fast.conv_pool import conv_relu_pool
+from gradbound.fast.plain import has_only_library_code, hide_the_layout, is_plain
+from gradbound.fast.winograd import convolve
+
+# By what the stand-in is differentiated. "twice" is by the inputs, and then by the weights.
+Derivative = Literal["weights", "inputs", "twice"]
+WINOGRAD_FROM_CHANNEL_PAIRS = 100
+
+
+def _row_major(x: Tensor) -> Tensor:
+    """Contiguous, and so is the gradient that flows back through it."""
+    return x.reshape(-1).view(x.shape)
+
+
+class ConvReluPool(nn.Module):
+    """Stands in for three layers, and shares the convolution's parameters.
+
+    The kernels work channels-last. `restores` says whether the input's gradient, and whether the
+    output, go back to PyTorch's usual layout.
+    """
+
+    def __init__(
+        self, conv: nn.Conv2d, derivative: Derivative, restores: tuple[bool, bool]
+    ) -> None:
+        super().__init__()
+        assert conv.bias is not None
+        self.weight, self.bias, self.padding = conv.weight, conv.bias, int(conv.padding[0])
+        self.derivative, self.restores = derivative, restores
+
+    def forward(self, x: Tensor) -> Tensor:
+        """By Winograd's kernel, else by the direct one, else by PyTorch's layers."""
+        x, y = _row_major(x) if self.restores[0] else x, None
+        wide = self.weight.shape[:2].numel() >= WINOGRAD_FROM_CHANNEL_PAIRS
+        if wide and self.derivative != "twice":
+            ties = self.derivative == "inputs"
+            y = convolve(x, self.weight, self.bias, 1, self.padding, pool=True, exact_ties=ties)
+        if y is None:
+            y = conv_relu_pool(x, self.weight, self.bias, self.padding)
+        if y is None:
+            y = functional.conv2d(x, self.weight, self.bias, padding=self.padding)
+            return functional.max_pool2d(y, 2).relu()
+        return _row_major(y) if self.restores[1] else y
+
+
+def _starts_a_block(layers: Sequence[nn.Module]) -> bool:
+    kinds = (nn.Conv2d, nn.ReLU, nn.MaxPool2d)
+    if len(layers) < 3 or not all(map(is_plain, layers, kinds)):
+        return False
+    conv, pool = cast(nn.Conv2d, layers[0]), cast(nn.MaxPool2d, layers[2])
+    return (
+        not isinstance(conv.padding, str)
+        and len(set(conv.kernel_size)) == len(set(conv.padding)) == 1
+        and conv.stride == (1, 1)
+        and (conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
+        and conv.bias is not None
+        and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (2, 2, 0, 1)
+        and not (pool.ceil_mode or pool.return_indices)
+    )
+
+
+def _restores(layers: Sequence[nn.Module], start: int) -> tuple[bool, bool]:
+    before, after = layers[:start], layers[start + 3 :]
+    # PyTorch's own convolution is channels-last too, if the user has made its weight so.
+    if not cast(nn.Conv2d, layers[start]).weight.is_contiguous():
+        return False, False
+    return not has_only_library_code(*before), not hide_the_layout(*after)
+
+
+def fuse(model: nn.Module, derivative: Derivative, any_layout: bool = False) -> nn.Module:
+    """The same function with the same parameters and their names, its blocks fused.
+
+    `any_layout` is for a part of a net in which nothing minds channels-last tensors.
+    """
+    if not is_plain(model, nn.Sequential):
+        return model
+    names, layers = list(model._modules), list(cast(nn.Sequential, model))
+    fused, position = nn.Sequential(), 0
+    while position < len(layers):
+        layer, is_block = layers[position], _starts_a_block(layers[position:])
+        if is_block:
+            restores = (False, False) if any_layout else _restores(layers, position)
+            layer = ConvReluPool(cast(nn.Conv2d, layer), derivative, restores)
+        fused.add_module(names[position], layer)
+        position += 3 if is_block else 1
+    fused.training = model.training
+    return fused
