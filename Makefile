@@ -11,13 +11,25 @@ ifeq ($(PROFILE)$(findstring hydra,$(ARGS)),cpu)
 WORKERS := hydra/launcher=joblib hydra.launcher.n_jobs=2
 endif
 
+PAPER_OUTPUTS := figure_1 figure_2 table_1 table_c1 table_c2
+
 .PHONY: demo reproduce figures status test lint bench coverage gpu install
+.PHONY: $(PAPER_OUTPUTS) table_c1_early
 
 demo: $(INSTALLED)
 	$(BIN)/gradbound-reproduce profile=demo $(ARGS)
 
 reproduce: $(INSTALLED)
 	$(BIN)/gradbound-reproduce $(WORKERS) $(SETTINGS)
+
+# One figure or table of the paper: run what is missing for it, then draw it.
+$(PAPER_OUTPUTS): $(INSTALLED)
+	$(BIN)/gradbound -m experiment=$@ reading=stated,matched $(WORKERS) $(SETTINGS)
+	$(BIN)/python scripts/$@.py $(filter profile=% output_dir=%,$(SETTINGS))
+
+# The first five epochs of Table C.1's nets at full width. Hours on a CPU, so not part of reproduce.
+table_c1_early: $(INSTALLED)
+	$(BIN)/gradbound-reproduce experiment=$@ reading=stated $(WORKERS) $(SETTINGS)
 
 figures: $(INSTALLED)
 	$(BIN)/gradbound-report $(SETTINGS)
@@ -40,10 +52,13 @@ coverage: $(INSTALLED)
 	$(BIN)/python scripts/coverage_experiment.py $(ARGS)
 
 # Everything that needs CUDA: its tests, the benchmark, and the full protocol.
+# A step that fails does not keep the next from running, but it does fail the target.
 gpu: $(INSTALLED)
-	$(BIN)/python -m pytest tests/test_cuda.py
-	$(BIN)/python scripts/bench.py --device cuda
-	$(BIN)/gradbound-reproduce profile=paper device=cuda $(ARGS)
+	status=0; \
+	$(BIN)/python -m pytest tests/test_cuda.py || status=1; \
+	$(BIN)/python scripts/bench.py --device cuda || status=1; \
+	$(BIN)/gradbound-reproduce profile=paper device=cuda $(ARGS) || status=1; \
+	exit $$status
 
 install: $(INSTALLED)
 

@@ -29,5 +29,7 @@ rules:
     set: {seed: 0}
   - when: {experiment: table_c1}
     set: {model.width: 4, train.epochs: 1, prior.draws: 1, prior.examples: 40}
+  - when: {experiment: table_c1_early}
+    set: {model.width: 4, train.track_examples: 100, train.track_probes: 40}
   - when: {experiment: label_balance}
     set: {seed: 0, model.width: 8, prior.draws: 1, prior.examples: 200}

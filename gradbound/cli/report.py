@@ -1,41 +1,110 @@
-"""The command `gradbound-report`."""
+"""The command `gradbound-report`, and what the scripts of the paper's figures and tables run."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from gradbound.cli.common import exit_status, parser_for, plain_options, stored_folders
-from gradbound.errors import SettingError
+from gradbound.errors import SettingError, StoreError
 
-DESCRIPTION = "Write results.csv, figures, tables, verdicts and index.html from stored runs."
+DESCRIPTION = "Write results.csv, figures, tables, findings and index.html from stored runs."
 EXAMPLES = """examples:
   gradbound-report                                   every folder under outputs/
   gradbound-report output_dir=outputs/cpu
-  gradbound-report profile=cpu x=prior_variance y=mean_grad_sq by=depth
-  gradbound-report x=lam y=complexity by=depth bound=theorem_3_6 prior_variance=0.01
+  gradbound-report profile=cpu x=prior.variance y=mean_grad_sq by=model.depth dataset=mnist
+  gradbound-report table=value rows=model.activation columns=model.depth bound=theorem_3_6 lam=m
 
-x, y and by are columns of results.csv. Any other column=value keeps only those rows."""
+x, y, by, table, rows and columns name columns of results.csv, and every setting is one.
+rows and columns take several, with commas between. Any other column=value keeps only those rows."""
+FOLDER_KEYS = ("output_dir", "profile")
+PLOT_KEYS, TABLE_KEYS = ("x", "y", "by"), ("table", "rows", "columns")
+
+
+def _check(options: dict[str, str]) -> None:
+    plot, table = (any(key in options for key in keys) for keys in (PLOT_KEYS, TABLE_KEYS))
+    if plot and table:
+        raise SettingError(
+            "Ask for a plot (x, y, by) or for a table (table, rows, columns), not both."
+        )
+    if plot and not (options.get("x") and options.get("y")):
+        raise SettingError("A plot needs both x=<column> and y=<column>.")
+    if table and not options.get("table"):
+        raise SettingError("A table needs table=<column>, such as table=value.")
+    if not (plot or table) and (others := [key for key in options if key not in FOLDER_KEYS]):
+        raise SettingError(
+            f"{others[0]} is not a setting of the report, which takes output_dir and profile. "
+            "A plot needs both x=<column> and y=<column>, and a table needs table=<column>."
+        )
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.strip("[]").split(",") if name.strip()]
+
+
+def _write(folder: Path, options: dict[str, str]) -> str:
+    keep = {k: v for k, v in options.items() if k not in ("output_dir", *PLOT_KEYS, *TABLE_KEYS)}
+    # Without output_dir, the profile names the folder, which may hold runs of other profiles.
+    if "output_dir" not in options:
+        keep.pop("profile", None)
+    if "table" in options:
+        from gradbound.report.sweep_table import sweep_table
+
+        rows, columns = (_names(options.get(key, "")) for key in ("rows", "columns"))
+        table = sweep_table(folder, options["table"], rows, columns, keep)
+        return f"{table.markdown()}\nTable: {table.write(folder / 'report')}, .tex and .csv"
+    if "x" in options:
+        from gradbound.report.sweep_plot import plot_sweep
+
+        return f"Plot: {plot_sweep(folder, options['x'], options['y'], options.get('by'), keep)}"
+    from gradbound.report.build import build_report
+
+    return f"Report: {build_report(folder) / 'index.html'}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Write the whole report, one plot or one table, and return the exit status."""
     arguments = parser_for("gradbound-report", DESCRIPTION, EXAMPLES).parse_args(argv)
 
     def command() -> int:
-        from gradbound.report.build import build_report
-        from gradbound.report.results import COLUMNS
-        from gradbound.report.sweep_plot import plot_sweep
-
-        options = plain_options(arguments.overrides, ("output_dir", "x", "y", "by", *COLUMNS))
-        folders = stored_folders(options)
-        plot = {
-            key: value for key, value in options.items() if key not in ("output_dir", "profile")
-        }
-        if plot and not {"x", "y"} <= set(plot):
-            raise SettingError("A plot needs both x=<column> and y=<column>.")
-        axes = [plot.pop(key, None) for key in ("x", "y", "by")]
+        # Which columns exist depends on the runs, so the plot or the table checks the names.
+        typed = [override.partition("=")[0].lstrip("+") for override in arguments.overrides]
+        options = plain_options(arguments.overrides, typed)
+        _check(options)
+        folders, refusals = stored_folders(options), []
         for folder in folders:
-            if axes[0] and axes[1]:
-                print(f"Plot: {plot_sweep(folder, axes[0], axes[1], axes[2], plot)}")
-            else:
-                print(f"Report: {build_report(folder) / 'index.html'}")
+            try:
+                print(_write(folder, options))
+            except SettingError as error:
+                refusals.append(f"{folder}: {error}")
+        # Of several folders, only some will hold the runs that a plot or a table is about.
+        if len(refusals) == len(folders):
+            raise SettingError("\n".join(refusals))
+        for refusal in refusals:
+            print(f"Skipped {refusal.partition(' Allowed: ')[0]}")
+        return 0
+
+    return exit_status(command)
+
+
+def draw_experiment(experiment: str, argv: Sequence[str] | None = None) -> int:
+    """Draw one of the paper's figures or tables from stored runs, and return the exit status."""
+    script = f"scripts/{experiment}.py"
+    description = (
+        f"Draw {experiment} from stored runs. `make {experiment}` runs what is missing first."
+    )
+    examples = f"examples:\n  python {script} profile=cpu\n  python {script} output_dir=my_runs"
+    arguments = parser_for(script, description, examples).parse_args(argv)
+
+    def command() -> int:
+        from gradbound.report.build import build_output
+
+        folders = stored_folders(plain_options(arguments.overrides, FOLDER_KEYS))
+        paths = [path for folder in folders for path in build_output(folder, experiment)]
+        if not paths:
+            where = ", ".join(map(str, folders))
+            raise StoreError(
+                f"No run of {experiment} is in {where}. `make {experiment}` runs them."
+            )
+        print("\n".join(f"Wrote {path}" for path in paths))
         return 0
 
     return exit_status(command)

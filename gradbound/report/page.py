@@ -1,23 +1,35 @@
-"""index.html: one self-contained page, with the verdicts first."""
+"""index.html: one self-contained page, with the findings first."""
 
 import base64
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from gradbound.report.comparison import NOT_REPRODUCED, NOT_TESTED, REPRODUCED, RULE
+from gradbound.report.captions import profile_tag
+from gradbound.report.paper import verdicts
+from gradbound.report.paper.comparison import RULE
+from gradbound.report.paper.findings import Finding
 from gradbound.report.plotting import Plate
-from gradbound.report.study import Study, profile_tag
+from gradbound.report.runs import StoredRuns
 from gradbound.report.table import Table
 
-VERDICT_CLASSES = {REPRODUCED: "yes", NOT_REPRODUCED: "no", NOT_TESTED: "untested"}
+VERDICT_COLOURS = {
+    verdicts.REPRODUCED: "yes",
+    verdicts.BETTER_THAN_PRINTED: "yes",
+    verdicts.IN_PART: "partly",
+    verdicts.ONLY_UNDER: "partly",
+    verdicts.INCONCLUSIVE: "open",
+    verdicts.NOT_REPRODUCED: "no",
+    verdicts.NOT_COMPARABLE: "open",
+    verdicts.NOT_TESTED: "untested",
+}
 
 
-def provenance_rows(study: Study) -> list[dict[str, Any]]:
+def provenance_rows(runs: StoredRuns) -> list[dict[str, Any]]:
     """Each stage counted once, however many runs use it."""
-    stages = {origin["key"]: origin for run in study.runs for origin in run["origins"]}
+    stages = {origin["key"]: origin for run in runs.runs for origin in run["origins"]}
     grouped = defaultdict(list)
     for origin in stages.values():
         versions = ", ".join(f"{name} {number}" for name, number in origin["versions"].items())
@@ -33,11 +45,12 @@ def provenance_rows(study: Study) -> list[dict[str, Any]]:
 
 
 def render_page(
-    study: Study,
-    claims: list[dict[str, str]],
+    runs: StoredRuns,
+    findings: list[Finding],
     figures: list[tuple[Plate, list[bytes]]],
     tables: list[Table],
 ) -> str:
+    """`figures` pairs each figure with its panels as PNG."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -45,21 +58,20 @@ def render_page(
         trim_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    environment.filters["verdict_class"] = lambda text: VERDICT_CLASSES.get(text, "partly")
-    order = ["yes", "partly", "no", "untested"]
-    counts = sorted(
-        Counter(claim["verdict"] for claim in claims).items(),
-        key=lambda item: order.index(VERDICT_CLASSES.get(item[0], "partly")),
-    )
+    environment.filters["colour"] = lambda verdict: VERDICT_COLOURS[verdicts.family(verdict)]
+    environment.filters["meaning"] = lambda verdict: verdicts.MEANINGS[verdicts.family(verdict)]
+    environment.filters["tally"] = verdicts.tally
+    titles = {plate.name: plate.title for plate, _ in figures}
     return environment.get_template("page.html.j2").render(
-        study=study,
-        tag=profile_tag(study.all_cells),
-        claims=claims,
-        counts=counts,
+        stored=runs,
+        tag=profile_tag(runs.groups),
+        findings=findings,
+        judgements=[judgement for finding in findings for judgement in finding.judgements],
         rule=RULE,
         figures=figures,
         tables=tables,
-        provenance=provenance_rows(study),
-        incomplete=[cell for cell in study.all_cells if cell.missing_seeds],
-        finished=max(run["finished"] for run in study.runs)[:10],
+        titles=titles | {table.name: table.title for table in tables},
+        provenance=provenance_rows(runs),
+        incomplete=[group for group in runs.groups if group.missing_seeds],
+        finished=max(run["finished"] for run in runs.runs)[:10],
     )

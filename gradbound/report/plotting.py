@@ -2,11 +2,12 @@
 
 import io
 import math
+import string
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -15,11 +16,12 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gradbound.report.spread import Spread, short_number
-from gradbound.report.text import plot_label
+from gradbound.report.spread import SignedSpread, Spread, short_number
+from gradbound.report.text import latex, plot_label
 
 WIDTH, AXES_HEIGHT, LEGEND_ROW = 3.3, 1.85, 0.125  # inches
-LEGEND_LETTERS = 46
+PAGE_WIDTH = 6.9  # inches, of the text of a two-column paper
+LEGEND_LETTERS_AN_INCH, TITLE_LETTERS_AN_INCH = 14, 17
 # Okabe and Ito's colours, with a marker each for print in grey.
 COLOURS = ("#000000", "#0072B2", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#56B4E9")
 MARKERS = "os^Dv<>"
@@ -39,8 +41,9 @@ LEGEND_STYLE: Any = {
     "borderpad": 0,
     "borderaxespad": 0,
     "labelspacing": 0.3,
-    "columnspacing": 1.0,
+    "columnspacing": 0.8,
     "handletextpad": 0.4,
+    "handlelength": 2.1,
 }
 # Beyond so many decades, the exponent itself goes on a logarithmic scale.
 LINEAR_EXPONENTS_UP_TO = 40
@@ -58,11 +61,20 @@ class Point:
 
     @classmethod
     def logarithmic(cls, x: Any, spread: Spread) -> "Point":
+        """Mean ± std, for a logarithmic axis."""
         return cls(x, spread.log10_mean, *spread.log10_band(), spread.numbers())
+
+    @classmethod
+    def linear(cls, x: Any, spread: Spread | SignedSpread) -> "Point":
+        """Mean ± std, for a linear axis."""
+        mean, std = spread.mean, spread.std or 0
+        return cls(x, mean, mean - std, mean + std, spread.numbers())
 
 
 @dataclass(frozen=True)
 class Line:
+    """`colour` counts through the colours and markers; past the last, lines are dashed."""
+
     label: str
     points: list[Point]
     colour: int
@@ -83,14 +95,25 @@ class Panel:
     log_y: bool = True
     std_axis: bool = False
 
-    @property
-    def legend_grid(self) -> tuple[int, int]:
+    def heading(self, letter: str, width: float) -> str:
+        """The title after its letter, wrapped to the panel's width, in inches."""
+        title = f"({letter}) {self.title}" if letter else self.title
+        return textwrap.fill(title, int(TITLE_LETTERS_AN_INCH * (width - 0.62)))
+
+    def legend_grid(self, width: float) -> tuple[int, int]:
         """Rows and columns. The legend stands under the axes, where it hides no line."""
         longest = max(len(line.label) for line in self.lines)
-        columns = max(1, min(3, LEGEND_LETTERS // max(longest, 1)))
-        return math.ceil(len(self.lines) / columns) if longest else 0, columns
+        columns = max(1, min(3, int(LEGEND_LETTERS_AN_INCH * width) // max(longest, 1)))
+        rows = sum(label.count("\n") + 1 for label in self.legend_labels(width))
+        return math.ceil(rows / columns) if longest else 0, columns
+
+    def legend_labels(self, width: float) -> list[str]:
+        """Wrapped to the panel's width, in inches."""
+        letters = int(1.2 * LEGEND_LETTERS_AN_INCH * width)
+        return [textwrap.fill(line.label, letters) for line in self.lines]
 
     def numbers(self) -> list[dict[str, Any]]:
+        """A row of the panel's CSV file for each point."""
         about = {"kind": self.kind, "profile": self.tag}
         return [
             {"panel": self.title, "line": line.label, "x": point.x, **point.numbers, **about}
@@ -101,13 +124,41 @@ class Panel:
 
 @dataclass(frozen=True)
 class Plate:
-    """A figure: lettered panels in a grid."""
+    """A figure: lettered panels in a grid.
+
+    A companion of another figure names it in `continues`, and its letters go on from that
+    figure's, of which there are `letters_before`.
+    """
 
     name: str
     title: str
     caption: str
     columns: int
-    panels: list[Panel] = field(default_factory=list)
+    panels: list[Panel]
+    continues: str = ""
+    letters_before: int = 0
+
+    @property
+    def letters(self) -> list[str]:
+        """One for each panel: a to z, then aa to zz."""
+        places = range(self.letters_before, self.letters_before + len(self.panels))
+        return [string.ascii_lowercase[i % 26] * (i // 26 + 1) for i in places]
+
+    def panel_name(self, letter: str) -> str:
+        """The stem of a panel's own files, such as figure_1a or figure_chain_a."""
+        name = self.continues or self.name
+        return f"{name}{'_' * name[-1].isalpha()}{letter}"
+
+    def latex(self) -> str:
+        """A floating figure that includes the PDF and holds the caption."""
+        lines = [
+            r"% Needs \usepackage{graphicx}.",
+            *(r"\begin{figure}[t]", r"\centering"),
+            rf"\includegraphics[width=\linewidth]{{{self.name}.pdf}}",
+            rf"\caption{{{latex(self.caption)}}}",
+            *(rf"\label{{fig:{self.name}}}", r"\end{figure}", ""),
+        ]
+        return "\n".join(lines)
 
 
 def _power(exponent: float, _: Any = None) -> str:
@@ -145,7 +196,11 @@ def _logarithmic_y(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(ticker.FuncFormatter(_power))
 
 
-def _draw(axes: Axes, panel: Panel, letter: str) -> None:
+def _axes_height(width: float) -> float:
+    return min(AXES_HEIGHT, 0.66 * width)
+
+
+def _draw(axes: Axes, panel: Panel, letter: str, width: float) -> None:
     handles = []
     for line in panel.lines:
         points = [point for point in line.points if math.isfinite(point.centre)]
@@ -174,17 +229,17 @@ def _draw(axes: Axes, panel: Panel, letter: str) -> None:
         top.xaxis.set_minor_locator(ticker.NullLocator())
         top.set_xlabel(r"prior std $\sigma_p$", labelpad=2)
     kind = f" ({panel.kind})" if panel.kind else ""
-    axes.set_title(plot_label(f"({letter}) {panel.title}" if letter else panel.title), loc="left")
+    axes.set_title(plot_label(panel.heading(letter, width)), loc="left")
     axes.set_xlabel(panel.x_label, labelpad=1)
     axes.set_ylabel(panel.y_label + kind, labelpad=2)
     axes.grid(color="0.9", linewidth=0.5)
-    rows, columns = panel.legend_grid
+    rows, columns = panel.legend_grid(width)
     if rows:
         axes.legend(
             handles,
-            [plot_label(line.label) for line in panel.lines],
+            list(map(plot_label, panel.legend_labels(width))),
             loc="upper center",
-            bbox_to_anchor=(0.42, -0.43 / AXES_HEIGHT),
+            bbox_to_anchor=(0.5 - 0.22 / (width - 0.74), -0.43 / _axes_height(width)),
             ncols=columns,
             **LEGEND_STYLE,
         )
@@ -195,47 +250,38 @@ def _draw(axes: Axes, panel: Panel, letter: str) -> None:
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """The report's style, for drawing and for rendering."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
-def draw(
-    panels: Sequence[Panel], letters: Sequence[str], columns: int, caption: str = ""
-) -> Figure:
-    """Fixed margins, in inches, keep every panel the same size alone and in its figure."""
+def draw(panels: Sequence[Panel], letters: Sequence[str], columns: int) -> Figure:
+    """No wider than a page, so that the letters keep their size in print. Margins are in inches."""
     columns = min(columns, len(panels))
-    rows = math.ceil(len(panels) / columns)
+    rows, width = math.ceil(len(panels) / columns), min(WIDTH, PAGE_WIDTH / columns)
     above = 0.56 if any(panel.std_axis for panel in panels) else 0.26
-    above += 0.14 * max(panel.title.count("\n") for panel in panels)
-    below = 0.6 + LEGEND_ROW * max(panel.legend_grid[0] for panel in panels)
-    height, text = above + AXES_HEIGHT + below, textwrap.wrap(caption, int(18 * WIDTH * columns))
-    total_width, total_height = (
-        WIDTH * columns,
-        height * rows + 0.115 * len(text) + 0.1 * bool(text),
-    )
-    figure = Figure(figsize=(total_width, total_height))
+    headings = [p.heading(letter, width) for p, letter in zip(panels, letters, strict=True)]
+    above += 0.14 * max(heading.count("\n") for heading in headings)
+    below = 0.6 + LEGEND_ROW * max(panel.legend_grid(width)[0] for panel in panels)
+    height = above + _axes_height(width) + below
+    size = [width * columns, height * rows]
+    figure = Figure(figsize=(size[0], size[1]))
     for index, (panel, letter) in enumerate(zip(panels, letters, strict=True)):
         row, column = divmod(index, columns)
-        left, bottom = column * WIDTH + 0.62, total_height - (row + 1) * height + below
-        box = np.array([left, bottom, WIDTH - 0.74, AXES_HEIGHT]) / (
-            2 * [total_width, total_height]
-        )
-        _draw(figure.add_axes(tuple(box)), panel, letter)
-    if text:
-        figure.text(
-            0.1 / total_width,
-            0.06 / total_height,
-            plot_label("\n".join(text)),
-            fontsize=6.5,
-            va="bottom",
-        )
+        left, bottom = column * width + 0.62, size[1] - (row + 1) * height + below
+        box = np.array([left, bottom, width - 0.74, _axes_height(width)]) / (2 * size)
+        _draw(figure.add_axes(tuple(box)), panel, letter, width)
     return figure
 
 
-def rendered(figure: Figure, extension: str, dpi: int = 150) -> bytes:
-    """Without a date, so that the same results give the same file."""
+def rendered(figure: Figure, extension: str, dpi: int = 150, grow: bool = False) -> bytes:
+    """Without a date, so that the same results give the same file.
+
+    With `grow`, the margins fit the texts, as a user's own labels can be of any length.
+    """
+    fitted: Any = {"bbox_inches": "tight"} if grow else {}
     output = io.BytesIO()
     metadata = {"CreationDate": None} if extension == "pdf" else None
-    figure.savefig(output, format=extension, dpi=dpi, metadata=metadata)
+    figure.savefig(output, format=extension, dpi=dpi, metadata=metadata, **fitted)
     return output.getvalue()

@@ -1,6 +1,7 @@
-"""Mean ± std over seeds of non-negative numbers that may be far outside float64."""
+"""Mean ± std over seeds, also of numbers that are far outside float64."""
 
 import math
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,27 +14,62 @@ EXPONENT_FORM_ABOVE = 12
 
 
 def short_number(value: float, digits: int) -> str:
+    """So many significant digits, with no sign or zero to pad the exponent."""
     return f"{value:.{digits}g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def _mean_and_std(mean: float, std: float | None) -> str:
+    return short_number(mean, 4) + ("" if std is None else f" ± {short_number(std, 2)}")
+
+
+@dataclass(frozen=True)
+class SignedSpread:
+    """The seeds' values of a quantity that may be negative."""
+
+    values: tuple[float, ...]
+
+    @property
+    def mean(self) -> float:
+        """Over the seeds."""
+        return sum(self.values) / len(self.values)
+
+    @property
+    def std(self) -> float | None:
+        """The sample standard deviation; one seed has none, and nor has an infinite mean."""
+        defined = len(self.values) > 1 and math.isfinite(self.mean)
+        return statistics.stdev(self.values) if defined else None
+
+    def numbers(self) -> dict[str, float | None]:
+        """For a CSV file."""
+        return {"mean": self.mean, "std": self.std, "seeds": len(self.values)}
+
+    def __str__(self) -> str:
+        return _mean_and_std(self.mean, self.std)
 
 
 @dataclass(frozen=True)
 class Spread:
+    """The seeds' values of a quantity that is never negative, kept as base-10 logarithms."""
+
     log10_values: tuple[float, ...]
 
     @classmethod
     def of(cls, values: Iterable[float]) -> "Spread":
+        """From the values themselves."""
         return cls(tuple(log(value) / LOG_10 for value in values))
 
     def scaled(self, factor: float) -> "Spread":
+        """Each value times a positive factor."""
         return Spread(tuple(value + math.log10(factor) for value in self.log10_values))
 
     @property
     def seeds(self) -> int:
+        """The number of values."""
         return len(self.log10_values)
 
     def _log10_of(self, mean_weight: float, std_weight: float) -> float:
         top = max(self.log10_values)
-        if top == -math.inf:
+        if math.isinf(top):
             return top
         relative = 10 ** (np.array(self.log10_values) - top)
         std = relative.std(ddof=1) if self.seeds > 1 else 0.0
@@ -41,10 +77,12 @@ class Spread:
 
     @property
     def log10_mean(self) -> float:
+        """The logarithm of the mean, not the mean of the logarithms."""
         return self._log10_of(1, 0)
 
     @property
     def mean(self) -> float:
+        """Infinite beyond float64."""
         return exp(self.log10_mean * LOG_10)
 
     @property
@@ -58,6 +96,7 @@ class Spread:
         return low if low > -math.inf else min(self.log10_values), self._log10_of(1, 1)
 
     def numbers(self) -> dict[str, float | None]:
+        """For a CSV file."""
         return {
             "mean": self.mean,
             "std": self.std,
@@ -70,5 +109,4 @@ class Spread:
             logs = np.array(self.log10_values)
             spread = f" ± {short_number(logs.std(ddof=1), 2)}" if self.seeds > 1 else ""
             return f"10^({short_number(logs.mean(), 3)}{spread})"
-        std = self.std
-        return short_number(self.mean, 4) + ("" if std is None else f" ± {short_number(std, 2)}")
+        return _mean_and_std(self.mean, self.std)

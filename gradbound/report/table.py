@@ -1,16 +1,20 @@
 """A table, and its CSV, Markdown and LaTeX forms."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from gradbound.report.spread import Spread
+from gradbound.report.spread import SignedSpread, Spread
 from gradbound.report.text import csv_text, latex, markdown
+from gradbound.store.files import write_atomically
 
-Value = str | Spread | None
+Value = str | Spread | SignedSpread | None
 
 
 @dataclass(frozen=True)
 class Table:
+    """`name` is the stem of its files. Every text in it is plain, and escaped on writing."""
+
     name: str
     title: str
     caption: str
@@ -19,6 +23,7 @@ class Table:
 
     @property
     def texts(self) -> list[list[str]]:
+        """The rows as they are shown."""
         return [["–" if value is None else str(value) for value in row] for row in self.rows]
 
     def csv(self) -> str:
@@ -28,7 +33,7 @@ class Table:
             values = dict(zip(self.header, row, strict=True))
             records.append({name: value and str(value) for name, value in values.items()})
             for name, value in values.items():
-                if isinstance(value, Spread):
+                if isinstance(value, Spread | SignedSpread):
                     # Ten digits are the same on every machine.
                     numbers = {k: v and float(f"{v:.10g}") for k, v in value.numbers().items()}
                     records[-1] |= {f"{name}_{key}": number for key, number in numbers.items()}
@@ -37,13 +42,17 @@ class Table:
         return csv_text(records, columns)
 
     def markdown(self) -> str:
+        """The caption, then a pipe table."""
+
         def line(cells: list[str]) -> str:
             return "| " + " | ".join(map(markdown, cells)) + " |"
 
         lines = [line(self.header), line(["---"] * len(self.header)), *map(line, self.texts)]
-        return "\n".join([f"**{self.title}.** {markdown(self.caption)}", "", *lines, ""])
+        return "\n".join([f"**{markdown(self.title)}.** {markdown(self.caption)}", "", *lines, ""])
 
     def latex(self) -> str:
+        """A floating table that shrinks to the line's width if it has to."""
+
         def line(cells: list[str]) -> str:
             return " & ".join("--" if cell == "–" else latex(cell) for cell in cells) + r" \\"
 
@@ -61,3 +70,9 @@ class Table:
                 *(r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""),
             ]
         )
+
+    def write(self, folder: Path) -> Path:
+        """Write all three forms, and return the path of the Markdown one."""
+        for suffix, text in (("csv", self.csv()), ("tex", self.latex()), ("md", self.markdown())):
+            write_atomically(folder / f"{self.name}.{suffix}", text)
+        return folder / f"{self.name}.md"

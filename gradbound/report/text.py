@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +20,8 @@ LATEX = {
     "±": r"$\pm$",
     "−": "$-$",
     "≤": r"$\le$",
+    "≥": r"$\ge$",
+    "†": r"\dag{}",
     "²": "$^2$",
     "√": r"$\surd$",
     "‖": r"$\|$",
@@ -44,6 +47,8 @@ def _latex_notation(match: re.Match[str]) -> str:
 
 
 def latex(text: str) -> str:
+    """Escaped for pdflatex, with the report's own symbols set as mathematics."""
+
     def escaped(plain: str) -> str:
         # pdflatex stops at a letter for which it has no glyph.
         return "".join(LATEX.get(c, c if ord(c) < 0x100 else f"U+{ord(c):04X}") for c in plain)
@@ -56,12 +61,31 @@ def latex(text: str) -> str:
 
 
 def markdown(text: str) -> str:
+    """Escaped, and on one line, so that it fits in a table's cell."""
     text = re.sub(r"[\\`*\[\]|$~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.splitlines()))
     return text.replace("&", "&amp;").replace("<", "&lt;")
 
 
 def plot_label(text: str) -> str:
+    """Escaped, so that matplotlib does not read it as mathematics."""
     return text.replace("$", r"\$")
+
+
+def file_stem(text: str) -> str:
+    """Safe as a file's name and as a LaTeX label."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", text)[:200]
+
+
+def as_typed(value: object, digits: int = 12) -> str:
+    """A setting's value as it is written on the command line."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def listing(words: Sequence[str]) -> str:
+    """As in a sentence: a, b and c."""
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def _csv_value(value: Any) -> Any:
@@ -76,10 +100,11 @@ def _csv_value(value: Any) -> Any:
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] | None = None) -> str:
+    """Without `columns`, every key of the rows is one, in the order in which they first occur."""
     rows = list(rows)
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(columns)
+    writer.writerow(map(_csv_value, columns))
     writer.writerows([_csv_value(row.get(column)) for column in columns] for row in rows)
     return output.getvalue()

@@ -1,8 +1,11 @@
 import csv
 import io
 import math
+import os
 import re
+import runpy
 import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -10,15 +13,18 @@ import pytest
 from helpers import ROOT, SMALL, forbid_networks
 
 from gradbound.cli import report, run
-from gradbound.report import comparison, text
-from gradbound.report.build import write_tables
-from gradbound.report.claims import claim_rows
+from gradbound.report import text
+from gradbound.report.build import all_outputs, write_findings, write_tables
+from gradbound.report.captions import caveats
+from gradbound.report.runs import StoredRuns
 from gradbound.report.spread import Spread
-from gradbound.report.study import Study, caveats
-from gradbound.store.records import Records
 
 REFERENCE = ROOT / "outputs/reference"
 ODD = r"=<b>&100%_$x^|\input{y}"
+
+
+def page_panels(page, name):
+    return page.split(f'id="{name}"')[1].split("</div>")[0].count("<img")
 
 
 def test_the_demo_writes_every_figure_and_table(out, monkeypatch):
@@ -36,7 +42,11 @@ def test_the_demo_writes_every_figure_and_table(out, monkeypatch):
         assert before[f"{name}.png"].startswith(b"\x89PNG") and before[f"{name}.pdf"].startswith(
             b"%PDF"
         )
-    for panel in ("1a", "1b", "1c", "1d", "2a", "2b", "2c"):
+    for name, panels in (("figure_1", "abcd"), ("figure_2", "abc")):
+        width = re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", before[f"{name}.pdf"])[1]
+        assert float(width) <= 7 * 72 and b"reduced" in before[f"{name}.tex"]
+        assert page_panels(before["index.html"].decode(), name) == len(panels)
+    for panel in ("1a", "1b", "1c", "1d", *(f"2{letter}" for letter in "abcdefghijkl")):
         pdf = before[f"figure_{panel}.pdf"]
         assert b"/FontFile2" in pdf and b"/Type3" not in pdf
         assert set(pd.read_csv(folder / f"figure_{panel}.csv").seeds) == {2}
@@ -45,6 +55,9 @@ def test_the_demo_writes_every_figure_and_table(out, monkeypatch):
             assert b"demo profile, reduced, not the paper's data" in before[f"{name}.{suffix}"]
     assert set(pd.read_csv(folder / "claims.csv").verdict) == {"not tested at this profile"}
     page = before["index.html"].decode()
+    assert set(pd.read_csv(folder / "findings.csv").we_find) == {"Not tested at this profile."}
+    assert set(re.findall(r'href="#(.*?)"', page)) <= set(re.findall(r'id="(.*?)"', page))
+    assert page.index('id="findings"') < page.index('id="verdicts"')
     assert page.index('id="verdicts"') < page.index('id="figures"') < page.index('id="provenance"')
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     results = pd.read_csv(folder / "results.csv")
@@ -55,46 +68,22 @@ def test_the_demo_writes_every_figure_and_table(out, monkeypatch):
     assert report.main([f"output_dir={out}"]) == 0
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
+    shutil.rmtree(folder)
+    monkeypatch.setattr("sys.argv", ["script", f"output_dir={out}"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "scripts/table_c2.py"), run_name="__main__")
+    expected = {name: content for name, content in before.items() if name.startswith("table_c2")}
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == expected
+
 
 def test_the_reference_tables_follow_from_the_reference_results(tmp_path):
-    write_tables(Study(REFERENCE), tmp_path)
+    runs = StoredRuns(REFERENCE)
+    write_tables(all_outputs(runs), tmp_path), write_findings(runs, tmp_path)
     redrawn = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert {"table_1.tex", "table_c1.md", "table_c2.csv", "claims.csv"} < set(redrawn)
     assert redrawn == {name: (REFERENCE / "report" / name).read_text() for name in redrawn}
-
-
-def test_verdicts_are_computed_from_the_results(tmp_path):
-    """Moving the stored numbers of one cell of Table C.2 moves its verdict."""
-    claim, paper = (
-        "Table C.2, MNIST, depth 1: mean ‖∇ₓℓ‖",
-        comparison.printed("table_c2", "mnist", 1),
-    )
-    printed = float(paper["mean_grad_norm"])
-    cells = Study(REFERENCE).cells("table_c2", dataset="mnist", depth=1)
-
-    def verdict(stated, matched, reduced=None):
-        for cell in cells:
-            value = {"stated": stated, "matched": 256 * matched}[cell.at["reading"]]
-            for record in cell.runs:
-                record["statistics"]["mean_grad_norm"] = value * printed
-                record["labels"]["reduced"] = reduced or {"prior.draws": [1, 2]}
-                Records(tmp_path).done.write(record["run_id"], record)
-        return next(row["verdict"] for row in claim_rows(Study(tmp_path)) if row["claim"] == claim)
-
-    assert verdict(1.19, 5) == "reproduced"
-    assert verdict(1.21, 0.81) == "only under matched"
-    assert verdict(1.21, 0.79) == "not reproduced"
-    assert verdict(1, 1, {"model.width": [1, 2]}) == "not tested at this profile"
-
-
-def test_the_tolerance_rule():
-    assert comparison.agrees(0.0149, "0.01 ± 3") and not comparison.agrees(0.0149, "0.010")
-    assert comparison.at_most(2.49, "2") and not comparison.at_most(2.51, "2")
-
-
-def test_only_the_comparison_reads_the_printed_values():
-    readers = [p.name for p in (ROOT / "gradbound").rglob("*.py") if "paper.yaml" in p.read_text()]
-    assert readers == ["comparison.py"]
+    assert not [name for name, content in redrawn.items() if "U+" in content]
+    assert sum(path.stat().st_size for path in REFERENCE.rglob("*")) < 12e6
 
 
 def test_spread_matches_numpy_and_survives_huge_values():
@@ -113,31 +102,11 @@ def test_spread_matches_numpy_and_survives_huge_values():
 def test_different_settings_are_never_averaged_and_missing_seeds_are_named(gradbound_cli, out):
     gradbound_cli("experiment=table_c2", "model=mlp", "model.depth=1", "seed=[0,1]")
     gradbound_cli("experiment=table_c2", "model=mlp", "model.depth=1", "seed=2", "prior.draws=1")
-    (cell,) = Study(out).cells("table_c2")
-    assert [record["config"]["seed"] for record in cell.runs] == [0, 1]
-    assert "Missing seeds [2]" in caveats([cell]) and "Other settings" in caveats([cell])
+    (group,) = StoredRuns(out).shown("table_c2")
+    assert [record["config"]["seed"] for record in group.runs] == [0, 1]
+    assert "Missing seeds [2]" in caveats([group]) and "Other settings" in caveats([group])
     assert report.main([f"output_dir={out}"]) == 0
     assert sorted(pd.read_csv(out / "report/summary.csv").seeds) == [1, 2]
-
-
-def test_a_plot_of_any_column_against_another(gradbound_cli, out, capsys):
-    gradbound_cli("-m", "train=none", "model.depth=1,2", "prior.variance=[1e-4,1e-2]", "seed=[0,1]")
-    plot = [f"output_dir={out}", "x=prior_variance", "y=mean_loss", "by=depth"]
-    assert report.main(plot) == 0 and report.main([f"output_dir={out}"]) == 0
-    path = out / "report/mean_loss_vs_prior_variance_by_depth.csv"
-    runs = pd.read_csv(out / "report/results.csv").drop_duplicates("run_id")
-    expected = runs.groupby(["depth", "prior_variance"]).mean_loss.agg(["mean", "std"])
-    assert pd.read_csv(path)[["mean", "std"]].to_numpy() == pytest.approx(expected.to_numpy())
-    gradbound_cli("train=none", "model.depth=1", "loss=hinge")
-    assert report.main(plot) == 0
-    assert set(pd.read_csv(path).line) == {
-        "depth=1, loss=nll",
-        "depth=2, loss=nll",
-        "depth=1, loss=hinge",
-    }
-    assert report.main([*plot, "y=complexity", "bound=direct", "loss=nll"]) == 0
-    assert report.main([*plot, "y=complexity"]) == report.main([*plot, "y=nothing"]) == 2
-    assert "also differ in bound" in capsys.readouterr().err
 
 
 def test_odd_names_stay_text(gradbound_cli, out):
@@ -153,3 +122,47 @@ def test_odd_names_stay_text(gradbound_cli, out):
     assert len({line.replace(r"\|", "").count("|") for line in table.splitlines()[2:]}) == 1
     assert {row["dataset"] for row in csv.DictReader(io.StringIO(results))} == {f"'{ODD}"}
     assert text.csv_text([{"a": -1.5, "b": "-1+1"}]) == "a,b\n-1.5,'-1+1\n"
+
+
+def test_a_script_without_its_runs_names_the_command(store_run, out, capsys):
+    store_run()
+    assert report.draw_experiment("figure_2", [f"output_dir={out}"]) == 1
+    assert "`make figure_2`" in capsys.readouterr().err
+
+
+def make(tmp_path, *arguments, failing="nothing"):
+    """The exit status, and the commands that make ran, each in place of the real program."""
+    (tmp_path / "bin").mkdir(exist_ok=True)
+    for name in ("python", "gradbound", "gradbound-reproduce"):
+        program = tmp_path / "bin" / name
+        program.write_text(f'#!/bin/sh\necho {name} "$@"\n[ "$2" != {failing} ]\n')
+        program.chmod(0o755)
+    command = ["make", "-s", "-o", f"{tmp_path}/.installed", f"VENV={tmp_path}", *arguments]
+    done = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, env={"PATH": os.defpath}
+    )
+    return done.returncode, done.stdout.splitlines()
+
+
+needs_make = pytest.mark.skipif(not shutil.which("make", path=os.defpath), reason="needs make")
+
+
+@needs_make
+def test_make_gpu_goes_on_after_a_failed_test_and_still_fails(tmp_path):
+    status, commands = make(tmp_path, "gpu", failing="pytest")
+    assert status != 0 and commands[-1].startswith("gradbound-reproduce profile=paper device=cuda")
+    assert make(tmp_path, "gpu") == (0, commands)
+
+
+@needs_make
+@pytest.mark.parametrize("name", ["figure_1", "figure_2", "table_1", "table_c1", "table_c2"])
+def test_make_runs_an_experiment_and_then_its_script(tmp_path, name):
+    assert make(tmp_path, name, "PROFILE=demo", "ARGS=seed=0 output_dir=x") == (
+        0,
+        [
+            f"gradbound -m experiment={name} reading=stated,matched "
+            "profile=demo seed=0 output_dir=x",
+            f"python scripts/{name}.py profile=demo output_dir=x",
+        ],
+    )
+    assert f'draw_experiment("{name}")' in (ROOT / f"scripts/{name}.py").read_text()

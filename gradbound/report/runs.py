@@ -1,0 +1,225 @@
+"""Stored runs, gathered over seeds. Runs of different settings are never put together."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gradbound.report.spread import Spread
+from gradbound.store.records import PlannedRun, Record, Records, Row, flat_settings
+
+# Names to values: the settings of a run, or the conditions that select runs.
+Settings = dict[str, Any]
+
+USUAL_READINGS = ("stated", "matched")
+DATASET_ORDER = ("mnist", "mnist_sample", "cifar10", "gaussian_mixture")
+STAGES = ("prior", "train", "posterior")
+# The settings that say where a run stands in a figure or a table.
+PLACE = ("experiment", "reading", "dataset", "model", "model.depth", "prior.variance", "posterior")
+# With fewer of these a run measures the same thing less precisely, and tracking changes no weight.
+# With any other reduction it measures something else.
+HARMLESS = (
+    *("seed", "prior.draws", "prior.examples", "posterior.draws", "posterior.examples"),
+    *("train.track", "train.track_examples", "train.track_probes"),
+)
+
+
+def _merged(older: Record, newer: Record) -> Record:
+    """Two records of one run, which differ in their λ or their bounds."""
+    rows = {(row.get("lam", 0), row["bound"]): row for row in (*older["rows"], *newer["rows"])}
+    curves = {(p["epoch"], p["lam"]): p for r in (older, newer) for p in r.get("curves", [])}
+    config, first, second = older["config"].copy(), older["config"], newer["config"]
+    config["lam"] = list(dict.fromkeys([*first["lam"], *second["lam"]]))
+    both = first["bounds"] and second["bounds"] and [*first["bounds"], *second["bounds"]]
+    config["bounds"] = both and list(dict.fromkeys(both))
+    run = older.copy()
+    run["config"], run["finished"] = config, max(older["finished"], newer["finished"])
+    run["rows"], run["curves"] = list(rows.values()), [curves[key] for key in sorted(curves)]
+    if "by_draws" in newer and newer["by_draws"]["lam"] == newer["m"]:
+        run["by_draws"] = newer["by_draws"]
+    return run
+
+
+def merged_runs(output_dir: Path) -> list[Record]:
+    """One record for each run, with the rows of all its sets of λ."""
+    runs: dict[str, Record] = {}
+    for _, record in Records(output_dir).done.items():
+        known = runs.get(record["run_id"])
+        runs[record["run_id"]] = _merged(known, record) if known else record
+    for run in runs.values():
+        run["rows"].sort(key=lambda row: row.get("lam", 0))
+    return sorted(runs.values(), key=lambda run: (run["description"], run["run_id"]))
+
+
+def settings_of(run: PlannedRun) -> Settings:
+    """Every setting under the name that the user types. A list is given as its JSON text."""
+    labels = run["labels"]
+    frame = {
+        "experiment": labels["experiment"],
+        "profile": labels["profile"],
+        "reading": labels["reading"]["name"],
+    }
+    return frame | {
+        key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        for key, value in flat_settings(run["config"]).items()
+    }
+
+
+def numbers(rows: Iterable[Mapping[str, Any]], column: str) -> list[float]:
+    """The column's values, from the rows that have one."""
+    return [row[column] for row in rows if row.get(column) is not None]
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    """The runs of one setting, one for each seed. `group["model.depth"]` reads a setting.
+
+    `rivals` counts the other settings that are stored for the same place in a figure or table.
+    """
+
+    runs: list[Record]
+    missing_seeds: list[int]
+    rivals: int = 0
+
+    @cached_property
+    def settings(self) -> Settings:
+        """What the runs share. A run that an older version stored lacks the newer settings."""
+        shared = {key: value for run in self.runs for key, value in settings_of(run).items()}
+        return {key: v for key, v in shared.items() if key not in ("seed", "lam", "bounds")}
+
+    def __getitem__(self, setting: str) -> Any:
+        return self.settings.get(setting)
+
+    @property
+    def first(self) -> Record:
+        """The run with the lowest seed."""
+        return self.runs[0]
+
+    @property
+    def m(self) -> int:
+        """The number of training examples."""
+        return self.first["m"]
+
+    @property
+    def label(self) -> str:
+        """The model, with its depth if it has one."""
+        depth = self["model.depth"]
+        if (self["model"], depth) == ("mlp", 1):
+            return "linear"
+        return str(self["model"]) + (f", depth {depth}" if depth else "")
+
+    def reduced(self, stages: Collection[str] = STAGES) -> Settings:
+        """The departures from the full protocol that can change what these stages measure."""
+        others = set(STAGES) - set(stages)
+        return {
+            key: pair
+            for run in self.runs
+            for key, pair in run["labels"]["reduced"].items()
+            if key.split(".")[0] not in others
+        }
+
+    def follows_protocol(self, stages: Collection[str] = STAGES) -> bool:
+        """Whether these stages measure what the protocol asks for, if perhaps less precisely."""
+        return all(key in HARMLESS for key in self.reduced(stages))
+
+    def preference(self, stages: Collection[str] = STAGES) -> tuple[bool, int, int, str]:
+        """Larger for the closest to the protocol, then for the most seeds, then for the newest."""
+        newest = max(run["finished"] for run in self.runs)
+        return self.follows_protocol(stages), -len(self.reduced(stages)), len(self.runs), newest
+
+    def statistic(self, name: str) -> Spread | None:
+        """A measurement that each run has once, such as `mean_loss` or `test_loss`."""
+        values = numbers((run["statistics"] | run["scores"] for run in self.runs), name)
+        return Spread.of(values) if values else None
+
+    def rows(self, bound: str, lam: float | None = None) -> list[Row]:
+        """Every seed's rows of this bound, at one λ or at all."""
+        return [
+            row
+            for run in self.runs
+            for row in run["rows"]
+            if row["bound"] == bound and (lam is None or row.get("lam") == lam)
+        ]
+
+    def part(self, bound: str, column: str, lam: float | None = None) -> Spread | None:
+        """A column of a bound's rows. A `log10_` column gives the quantity, not its logarithm."""
+        if not (values := numbers(self.rows(bound, lam), column)):
+            return None
+        return Spread(tuple(values)) if column.startswith("log10_") else Spread.of(values)
+
+    def complexity_over_m(self, bound: str) -> Spread | None:
+        """C/λ at λ = m."""
+        complexity = self.part(bound, "log10_complexity", self.m)
+        return complexity and complexity.scaled(1 / self.m)
+
+    def lambdas(self, bound: str) -> list[float]:
+        """The values of λ at which this bound has a complexity term."""
+        return sorted({row["lam"] for row in self.rows(bound) if "log10_complexity" in row})
+
+
+def _seed_groups(runs: list[Record], planned: Iterable[PlannedRun]) -> list[SeedGroup]:
+    """A seed is missing if it was planned or run elsewhere in the experiment, or for the model."""
+    by_setting, expected = defaultdict(list), defaultdict(set)
+
+    def scope(run: PlannedRun) -> tuple[str, object]:
+        labels, config = run["labels"], run["config"]
+        problem = config["dataset"]["name"], config["model"]["name"]
+        return labels["profile"], labels["experiment"] or problem
+
+    for run in runs:
+        by_setting[run["setting_id"]].append(run)
+    for known in (*runs, *planned):
+        expected[scope(known)].add(known["config"]["seed"])
+    groups = []
+    for members in by_setting.values():
+        members.sort(key=lambda run: run["config"]["seed"])
+        missing = expected[scope(members[0])] - {run["config"]["seed"] for run in members}
+        groups.append(SeedGroup(members, sorted(missing)))
+    return groups
+
+
+def _order(group: SeedGroup) -> tuple[int, str, int, str, float, str]:
+    dataset, depth = group["dataset"], group["model.depth"]
+    rank = DATASET_ORDER.index(dataset) if dataset in DATASET_ORDER else len(DATASET_ORDER)
+    depth = depth if isinstance(depth, int) else 0
+    return rank, dataset, depth, group["model"], group["prior.variance"] or 0, group["posterior"]
+
+
+class StoredRuns:
+    """All that one output folder holds: its finished runs, their seed groups, and what is left."""
+
+    def __init__(self, output_dir: Path) -> None:
+        self.runs = merged_runs(output_dir)
+        done = {run["run_id"] for run in self.runs}
+        planned = [record for _, record in Records(output_dir).planned.items()]
+        self.unfinished = [record for record in planned if record["run_id"] not in done]
+        self.groups = _seed_groups(self.runs, planned)
+        places = defaultdict(list)
+        for group in self.groups:
+            places[tuple(repr(group[key]) for key in PLACE)].append(group)
+        self._shown = defaultdict(list)
+        for rivals in places.values():
+            best = max(rivals, key=SeedGroup.preference)
+            self._shown[best["experiment"]].append(replace(best, rivals=len(rivals) - 1))
+        self.conventions = {
+            run["labels"]["reading"]["name"]: run["labels"]["reading"] for run in self.runs
+        }
+        self.readings = [*USUAL_READINGS, *sorted(set(self.conventions) - set(USUAL_READINGS))]
+
+    def shown(self, experiment: str, at: Settings | None = None) -> list[SeedGroup]:
+        """The experiment's groups with these settings: for each place, the preferred one."""
+        return sorted(matching(self._shown[experiment], at or {}), key=_order)
+
+
+def matching(groups: Iterable[SeedGroup], at: Settings) -> list[SeedGroup]:
+    """The groups that have these settings."""
+    return [group for group in groups if all(group[key] == value for key, value in at.items())]
+
+
+def distinct(groups: Iterable[SeedGroup], *keys: str) -> list[Settings]:
+    """Each combination of these settings once, in the order of the groups."""
+    places = dict.fromkeys(tuple(group[key] for key in keys) for group in groups)
+    return [dict(zip(keys, place, strict=True)) for place in places]

@@ -1,0 +1,90 @@
+import math
+import re
+
+import pandas as pd
+import pytest
+from helpers import ROOT
+
+import gradbound
+from gradbound.cli import report
+from gradbound.report import build
+from gradbound.report.curves import figure_curves
+from gradbound.report.results import COLUMNS
+from gradbound.report.runs import StoredRuns
+
+
+@pytest.fixture
+def written(out, monkeypatch):
+    """Writes the report, without its slow pictures, and returns its folder."""
+
+    def write():
+        monkeypatch.setattr(build, "_write_figures", lambda outputs, folder: [])
+        assert report.main([f"output_dir={out}"]) == 0
+        return out / "report"
+
+    return write
+
+
+def test_every_setting_is_a_column_under_its_typed_name(store_run, out, written):
+    store_run({"model.depth": 2}, rows=[{"lam": 100.0, "value": 1.0}])
+    newer = {"model.depth": 3, "model.sizes": [4, 5], "train.optimizer": {"betas": {"first": 0.9}}}
+    store_run(newer, rows=[{"lam": 100.0, "value": 2.0, "own_term": 7.0}])
+    for table in (gradbound.load_results(out), pd.read_csv(written() / "results.csv")):
+        assert tuple(table.columns[: len(COLUMNS)]) == COLUMNS
+        old, new = (table[table["model.depth"] == depth].iloc[0] for depth in (2, 3))
+        assert (new["model.sizes"], new["train.optimizer.betas.first"]) == ("[4, 5]", 0.9)
+        assert (new["prior.variance"], new["prior_variance"], new["depth"]) == (0.01, 0.01, 3)
+        assert (new["lam"], new["own_term"], old["train.epochs"]) == (100, 7, 2)
+        assert pd.isna(old["model.sizes"])
+
+
+def test_an_unknown_posterior_gets_its_rows_everywhere(store_run, written):
+    for seed, (lam, value, kind) in enumerate(
+        [(50.0, 1.0, "model-based"), (200.0, 3.0, "estimate")]
+    ):
+        certified = {"bound": "toy_certificate", "kind": "certificate", "value": 0.123411}
+        store_run(seed=seed, rows=[{"lam": lam, "value": value, "kind": kind}, certified])
+    folder = written()
+    own = pd.read_csv(folder / "summary.csv").set_index("bound").loc["toy_bound"]
+    assert (own.seeds, own.kind, own.posterior) == (2, "estimate", "toy") and math.isnan(own.lam)
+    assert (own.value_mean, own.value_std) == pytest.approx((2, math.sqrt(2)))
+    page = (folder / "index.html").read_text()
+    assert "<td>toy_bound</td><td>estimate</td><td>–</td><td>2 ± 1.4</td>" in page
+    assert page.count("<td>toy_certificate</td><td>certificate</td><td>0.1235</td>") == 2
+
+
+def test_seeds_that_were_asked_for_different_lambdas_are_not_averaged(store_run, written):
+    for seed, lam in enumerate([50.0, 200.0]):
+        store_run(seed=seed, lam=[lam], rows=[{"lam": lam, "value": lam}])
+    summary = pd.read_csv(written() / "summary.csv")
+    assert list(zip(summary.lam, summary.seeds, strict=True)) == [(50, 1), (200, 1)]
+
+
+def test_the_general_code_names_no_posterior_and_no_bound():
+    names = "isotropic|dziugaite|posterior_gradient|theorem_3|pac_bayes|germain|alquier"
+    general = [p for p in (ROOT / "gradbound/report").glob("*.py") if p.name != "terminal.py"]
+    assert [path.name for path in general if re.search(names, path.read_text())] == []
+
+
+def test_a_tighter_bound_stands_beside_a_certificate():
+    table = pd.read_csv(ROOT / "outputs/reference/report/certificates.csv")
+    ours = table.set_index(["experiment", "bound"]).loc["certify_cifar10_learnt", "pac_bayes_kl"]
+    assert ours["best published"].startswith("0.166")
+    assert ("published" in ours.tighter) == (ours["risk bound"] > 0.166)
+    assert "prior_test_set" in ours.tighter
+
+
+def test_curves_of_every_lambda_are_written_and_drawn(gradbound_cli, out, written):
+    for lam in ("10", "m"):
+        gradbound_cli("prior=none", "train.track=1", "seed=[0,1]", f"lam={lam}")
+    folder = written()
+    curves, results = (pd.read_csv(folder / f"{name}.csv") for name in ("curves", "results"))
+    places = list(zip(curves.seed, curves.epoch, curves.lam, strict=True))
+    assert sorted(places) == [(s, e, lam) for s in (0, 1) for e in (0, 1, 2) for lam in (10, 200)]
+    at_m = curves[curves.lam == 200]
+    assert list(at_m[at_m.epoch == 2].test_loss) == pytest.approx(list(results.test_loss))
+    (plate,) = figure_curves(StoredRuns(out))
+    for panel, values in ((0, at_m.train_loss), (4, (at_m.gradient + at_m.label) / 200)):
+        (line,) = plate.panels[panel].lines
+        expected = list(values.groupby(at_m.epoch).mean())
+        assert [10**point.centre for point in line.points] == pytest.approx(expected)

@@ -1,0 +1,141 @@
+import csv
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gradbound.cli import report
+
+ODD = r"=<b>&100%_$x^|\input{y}"
+
+
+@pytest.fixture
+def ask(out, capsys):
+    """Runs gradbound-report, and returns the CSV file that it wrote, or else its message."""
+
+    def run(*arguments, status=0):
+        before = set(out.glob("report/*.csv"))
+        for path in before:
+            path.unlink()
+        assert report.main([f"output_dir={out}", *arguments]) == status
+        if status:
+            return capsys.readouterr().err
+        (path,) = out.glob("report/*.csv")
+        return pd.read_csv(path)
+
+    return run
+
+
+@pytest.fixture
+def sweep(store_run):
+    """Activation × depth × three seeds, with two bounds at two λ. Returns the values at λ = m."""
+    values, generator = {}, np.random.default_rng(0)
+    for activation, depth, seed in itertools.product(("gelu", "relu"), (2, 10), range(3)):
+        value = values[activation, depth, seed] = float(generator.uniform(1, 2))
+        rows = [
+            {"bound": bound, "lam": lam, "value": value * factor * 100 / lam}
+            for bound, factor in (("first", 1), ("second", 5))
+            for lam in (10.0, 100.0)
+        ]
+        settings = {"model.activation": activation, "model.depth": depth}
+        store_run(settings, seed, rows, ["sqrt_m", "m"], scores={"test_loss": value - 1.5})
+    return pd.Series(values)
+
+
+def test_a_table_is_mean_and_std_over_seeds(sweep, ask, out):
+    table = ask(
+        "table=value", "rows=model.activation", "columns=model.depth", "bound=first", "lam=m"
+    )
+    assert list(table.columns[:3]) == ["model.activation", "model.depth=2", "model.depth=10"]
+    expected = sweep.groupby(level=[0, 1]).agg(["mean", "std"])
+    for depth, statistic in itertools.product((2, 10), ("mean", "std")):
+        found = table[f"model.depth={depth}_{statistic}"]
+        assert list(found) == pytest.approx(list(expected.xs(depth, level=1)[statistic]))
+    assert "value (estimate)" in table.caption[0] and "over 3 seeds" in table.caption[0]
+    (latex,), (markdown,) = (out.glob(f"report/*.{suffix}") for suffix in ("tex", "md"))
+    cell = table["model.depth=2"][0]
+    assert f"| gelu | {cell} |" in markdown.read_text()
+    assert "gelu & " + cell.replace("±", r"$\pm$") in latex.read_text()
+
+
+def test_a_setting_that_differs_is_named_and_never_averaged(sweep, ask):
+    table = ask("table=value", "rows=model.activation")
+    assert list(table.columns[:5]) == ["model.activation", "bound", "lam", "model.depth", "value"]
+    assert len(table) == 16 and set(table.value_seeds) == {3}
+    # A run has one test loss, whatever its bounds and λ, and this one can be negative.
+    table = ask("table=test_loss", "rows=model")
+    assert list(table.columns[:4]) == ["model", "model.activation", "model.depth", "test_loss"]
+    assert list(table.test_loss_mean) == pytest.approx(
+        list(sweep.groupby(level=[0, 1]).mean() - 1.5)
+    )
+    assert set(table.test_loss_seeds) == {3}
+
+
+def test_a_plot_takes_any_column_and_names_what_differs(sweep, ask, out):
+    plot = ask("x=model.activation", "y=value", "bound=second", "lam=sqrt_m")
+    assert list(plot.line) == ["model.depth=2"] * 2 + ["model.depth=10"] * 2
+    assert list(plot["mean"]) == pytest.approx(list(50 * sweep.groupby(level=[1, 0]).mean()))
+    assert (out / "report/value_vs_model.activation.pdf").read_bytes().startswith(b"%PDF")
+    plot = ask("x=depth", "y=test_loss", "by=prior_variance")
+    assert set(plot.line) == {
+        f"prior_variance=0.01, model.activation={a}" for a in ("gelu", "relu")
+    }
+
+
+def test_runs_that_differ_only_in_their_code_or_data_are_kept_apart(store_run, ask):
+    for seed, source in enumerate(("before", "after")):
+        store_run(seed=seed, source=source, scores={"test_loss": seed})
+    table = ask("table=test_loss", "rows=model")
+    assert table.setting_id.nunique() == 2 and sorted(table.test_loss) == [0, 1]
+
+
+def test_a_bound_on_another_loss_does_not_hide_the_training_loss(store_run, ask):
+    for loss, value in (("hinge", 0.200001), ("nll", 0.4)):
+        store_run({"loss": loss}, rows=[{"loss": "0-1", "value": value, "kind": "certificate"}])
+    table = ask("table=value", "rows=loss")
+    assert list(zip(table["loss (setting)"], table.value, strict=True)) == [
+        ("hinge", 0.2001),
+        ("nll", 0.4),
+    ]
+
+
+def test_a_diverged_seed_is_named(store_run, ask):
+    store_run(seed=0, scores={"test_loss": 1.0})
+    store_run(seed=1, status="diverged")
+    caption = ask("table=test_loss").caption[0]
+    assert "One seed" in caption and "diverged for seeds [1]" in caption
+
+
+def test_odd_names_stay_text_in_a_table_and_a_plot(store_run, ask, out):
+    key = "model.a/$b_$"
+    for value in (ODD, "plain"):
+        store_run({key: value, "model.other": value}, scores={"test_loss": 1.0})
+    ask("table=test_loss", f"rows={key}", "columns=model.other")
+    stem = out / "report/table_test_loss_by_model.a__b___by_model.other"
+    table, latex, markdown = (
+        stem.with_name(f"{stem.name}.{s}").read_text() for s in ("csv", "tex", "md")
+    )
+    assert [row[0] for row in csv.reader(table.splitlines())] == [key, f"'{ODD}", "plain"]
+    assert r"\input" not in latex and latex.count(r"\textbackslash{}input\{y\}") == 2
+    assert "<b>" not in markdown
+    assert len({line.replace(r"\|", "").count("|") for line in markdown.splitlines()[2:]}) == 1
+    assert list(ask(f"x={key}", "y=test_loss").x) == [f"'{ODD}", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["table=value", "rows=model.activaton"], "Did you mean model.activation?"),
+        (["table=bound"], "holds texts"),
+        (["table=value", "model.depth=3"], "No stored row has a value of value and model.depth=3"),
+        (["table=value", "rows=lam", "columns=lam"], "twice"),
+        (["rows=model"], "needs table="),
+        (["x=lam"], "needs both"),
+        (["table=value", "x=lam", "y=value"], "not both"),
+        (["outputdir=x"], "outputdir is not a setting"),
+        (["x=seed", "y=value"], "16 lines, as the rows also differ in bound, lam"),
+    ],
+)
+def test_a_refusal_names_its_cause(sweep, ask, arguments, message):
+    assert message in ask(*arguments, status=2)
