@@ -1,17 +1,23 @@
+"""These need a GPU, and have never been run. tests/test_second_device.py needs none."""
+
 import copy
 
+import numpy as np
 import pytest
 import torch
 from helpers import blobs, small_mlp
+from torch import nn
 
 import gradbound
-from gradbound import models
+from gradbound import fast, models
 from gradbound.config.settings import TrainSettings
 from gradbound.fast import cuda_graph
 from gradbound.measure.examples import Examples
 from gradbound.measure.losses import nll
 from gradbound.measure.runtime import float32_arithmetic
 from gradbound.measure.train import train
+from gradbound.posteriors.registry import POSTERIORS
+from gradbound.store.records import Records
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 IMAGES = torch.rand(64, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(64) % 4
@@ -28,11 +34,15 @@ def test_probes_match_float64_on_the_cpu_with_tf32_switched_on(build):
         assert found.mean_grad_sq == pytest.approx(expected.mean_grad_sq, rel=1e-3)
 
 
-@pytest.mark.parametrize("posterior", ["isotropic", "dziugaite_roy", "gradient", "certificate"])
+@pytest.mark.parametrize("posterior", POSTERIORS)
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
 def test_the_pipeline_runs_on_the_gpu(posterior, model, gradbound_cli, out):
     gradbound_cli("device=cuda", f"model={model}", f"posterior={posterior}", "posterior.draws=50")
-    assert gradbound.load_results(out).value.notna().any()
+    ((_, record),) = Records(out).done.items()
+    assert {origin["stage"] for origin in record["origins"]} >= {"train", "prior", posterior}
+    assert {origin["device"] for origin in record["origins"]} == {"cuda"}
+    (row,) = [row for row in record["rows"] if row["bound"] == "theorem_3_6"]
+    assert np.isfinite([row["log10_complexity"], record["scores"]["test_loss"]]).all()
 
 
 def test_training_agrees_with_the_cpu(gradbound_cli, out):
@@ -50,12 +60,42 @@ def test_replayed_steps_equal_eager_ones(build, precision, monkeypatch):
     model, examples = build((3, 32, 32), 4, width=16).cuda(), Examples(*IMAGES).to("cuda")
     settings = TrainSettings(epochs=3, batch_size=10, precision=precision)
     assert cuda_graph.can_replay(model)
-    replayed = train(copy.deepcopy(model), examples, nll, settings, 0)
+    with fast.recording() as ran:
+        replayed = train(copy.deepcopy(model), examples, nll, settings, 0)
+    assert ran == {"cuda_graph"}
     monkeypatch.setattr(cuda_graph, "EAGER_STEPS", 10**9)
     assert replayed == pytest.approx(train(model, examples, nll, settings, 0), rel=1e-3)
+
+
+def test_a_recurrent_model_is_probed_and_certified():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.head = nn.GRU(1, 4, batch_first=True), nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.head(self.gru(x[..., None])[0][:, -1])
+
+    model = Recurrent()
+    expected = gradbound.probe(model, blobs()).mean_s
+    assert gradbound.probe(model.cuda(), blobs()).mean_s == pytest.approx(expected, rel=1e-3)
+    assert gradbound.certify(model, blobs(), epochs=2, draws=120).kl > 0
 
 
 def test_a_certificate_made_on_the_gpu_verifies_on_the_cpu(tmp_path):
     gradbound.certify(small_mlp().cuda(), blobs(), epochs=5, draws=2000).save(tmp_path / "c")
     certificate = gradbound.Certificate.load(tmp_path / "c", small_mlp())
     assert certificate.verify(blobs(), seed=0).empirical_lower <= certificate.empirical_upper
+
+
+def test_a_step_that_cannot_be_captured_goes_on_eagerly():
+    """Last, as a failed capture is the likeliest test to leave the device unusable."""
+    total, (x, y) = torch.zeros((), device="cuda"), (tensor.cuda() for tensor in IMAGES)
+
+    def step(x, y):
+        torch.rand((), device="cuda").item()  # Waiting for the device ends a capture.
+        return total.add_(1)
+
+    replayed = cuda_graph.Replayed(step, len(y))
+    assert [replayed(x, y).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+    assert replayed.capture_failed

@@ -9,7 +9,7 @@ from typing import Literal
 from torch import nn
 
 from gradbound.fast import cuda_graph
-from gradbound.fast.accelerate import accelerate, repays_compiling
+from gradbound.fast.accelerate import accelerated, repays_compiling
 from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
 from gradbound.fast.cuda_graph import Step
 from gradbound.fast.fusion import Derivative, fuse
@@ -49,7 +49,7 @@ def prepare(model: nn.Module, use: Use, examples: int = 0) -> nn.Module:
     if not enabled():
         return model
     if use in ("losses", "training"):
-        return accelerate(model, examples)
+        return accelerated(model, examples)
     return fuse(model, _DERIVATIVES[use])
 
 

@@ -102,7 +102,7 @@ def repays_compiling(model: nn.Module, examples: int) -> bool:
     return weights * examples >= WORK_THAT_REPAYS_COMPILING
 
 
-def accelerate(model: nn.Module, examples: int) -> nn.Module:
+def accelerated(model: nn.Module, examples: int) -> nn.Module:
     """The same function of the same parameters and buffers, for training or for losses alone.
 
     `examples` is how many it will see. Not for input gradients: rounding would break the exact

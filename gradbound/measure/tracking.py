@@ -9,7 +9,7 @@ from gradbound.data.split import proportional_subset
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
-from gradbound.measure.inspection import private_copy
+from gradbound.measure.inspection import check_model, private_copy
 from gradbound.measure.losses import Loss
 from gradbound.measure.runtime import isolated
 from gradbound.measure.train import evaluate
@@ -41,6 +41,8 @@ def measure_point(
         if not np.isfinite(list(scores.values())).all():
             return Artifact(info={"scores": {}})
         probed = _subset(splits["test"], settings.track_probes, seed)
+        # One backward pass gives each example's gradient only if the examples are independent.
+        check_model(network, probed, has_logit_per_class=False)
         draw = measure_draw(network, probed, loss, measure_covariance(covariance, splits["test"]))
     block = pack(
         [draw], probed.y.cpu().numpy(), {"largest_variance": None, "full_over_diagonal": None}

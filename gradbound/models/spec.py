@@ -1,6 +1,8 @@
 """A model as its settings describe it: checked and built."""
 
 import contextlib
+import functools
+import json
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,21 +15,27 @@ from torch import nn
 
 from gradbound.checks import COUNT, FLAG, TEXT, Rule, list_of, whole
 from gradbound.errors import GradboundError, ModelError
-from gradbound.targets import check_arguments, instantiate
+from gradbound.models.parts import ACTIVATION
+from gradbound.targets import check_arguments, instantiate, locate
 
 BUILT_IN = "gradbound.models."
+# 8 GB of weights. The widest nets in use stay far below.
+MOST_PARAMETERS, WIDTH = 2_000_000_000, whole(1, 1_000_000)
+# The modules whose nets have a size that the settings can raise without limit.
+SCALABLE = tuple(BUILT_IN + name for name in ("budgeted", "cifar_nets", "resnet", "small"))
 RULES: dict[str, Rule] = {
     "depth": whole(1, 5),
-    "parameters": COUNT,
-    "width": COUNT,
-    "hidden": COUNT,
+    "activation": ACTIVATION,
+    "parameters": whole(1, MOST_PARAMETERS),
+    "width": WIDTH,
+    "hidden": WIDTH,
     "skip": FLAG,
     "batchnorm": FLAG,
     "layers": Rule("one of 11, 13, 16, 19", lambda value: value in (11, 13, 16, 19), int),
-    "channels": list_of(COUNT),
+    "channels": list_of(WIDTH),
     "kernel_size": Rule("an odd number", lambda value: COUNT.accepts(value) and value % 2, int),
     "padded": FLAG,
-    "repeats": COUNT,
+    "repeats": whole(1, 100),
 }
 
 
@@ -42,6 +50,22 @@ def other_generators_seeded() -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+@functools.cache
+def _refuse_oversized(arguments: str) -> None:
+    """`arguments` is JSON, for the cache. The meta device takes no memory and no random number."""
+    named = json.loads(arguments)
+    target = locate(named.pop("_target_"), "model")
+    if target.__module__ not in SCALABLE:
+        return
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in target(**named).parameters())
+    if count > MOST_PARAMETERS:
+        raise ModelError(
+            f"This model would have {count:,} parameters, and the limit is {MOST_PARAMETERS:,}. "
+            "Make it narrower."
+        )
 
 
 @dataclass(frozen=True)
@@ -60,11 +84,11 @@ class ModelSpec:
         name, weights = str(arguments.pop("name", target)), arguments.pop("weights", None)
         check_arguments(arguments, "model", ("input_shape", "num_classes"))
         if target.startswith(BUILT_IN):
-            rules = RULES | ({"hidden": list_of(COUNT)} if target.endswith("convnet") else {})
+            rules = RULES | ({"hidden": list_of(WIDTH)} if target.endswith("convnet") else {})
             arguments = {
                 key: rules[key].check(f"model.{key}", value) if key in rules else value
                 for key, value in arguments.items()
-                if (key, value) != ("width", None)
+                if (key, value) not in (("width", None), ("activation", "relu"))
             }
         if weights is not None:
             weights = str(Path(TEXT.check("model.weights", weights)).expanduser().absolute())
@@ -75,11 +99,18 @@ class ModelSpec:
         """Whether it is one of ours, which changes only with a stage's version."""
         return bool(self.arguments["_target_"].startswith(BUILT_IN))
 
+    def keyed(self) -> dict[str, Any]:
+        """The arguments as they enter a stored key. A built-in net's ReLU is left out."""
+        unkeyed = ("activation", "relu") if self.built_in else None
+        return {key: value for key, value in self.arguments.items() if (key, value) != unkeyed}
+
     def build(self, input_shape: Sequence[int], num_classes: int) -> nn.Module:
         """A newly initialised model, by torch's global generator, without `weights`."""
         offered = {"input_shape": tuple(input_shape), "num_classes": num_classes}
         taken = {key: offered[key] for key in check_arguments(self.arguments, "model", offered)}
         try:
+            if self.built_in:
+                _refuse_oversized(json.dumps(self.arguments | taken))
             with other_generators_seeded():
                 model = instantiate(self.arguments, "model", **taken)
         except GradboundError:

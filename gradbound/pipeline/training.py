@@ -1,31 +1,48 @@
-"""The stages that train a model with SGD, and that measure it along the way."""
+"""The stages that train a model, and that measure it along the way."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import cast
 
 from torch import nn
 
 from gradbound.bounds import logspace
 from gradbound.bounds.draws import summarise
+from gradbound.config.optimisation import WHOLE_RUN_SCHEDULES
 from gradbound.measure.runtime import to_arrays
 from gradbound.measure.tracking import measure_point
-from gradbound.measure.train import evaluate, train
+from gradbound.measure.train import begins_alike, check_outputs, evaluate, train
 from gradbound.pipeline.inputs import RunInputs
 from gradbound.store.files import Artifact, load_artifact
 from gradbound.store.records import CurvePoint
 from gradbound.store.stages import Stage, Store
+from gradbound.targets import code_fingerprint, locate
 
 SPLITS = ("train", "test")
 TRAIN_VERSION, TRACK_VERSION = 1, 1
 
 
+def _own_code(inputs: RunInputs, key: str, name: str | None) -> dict[str, str]:
+    """The fingerprint of an optimiser or a schedule that is not torch's."""
+    if name is None or name in WHOLE_RUN_SCHEDULES or name.startswith("torch."):
+        return {}
+    found = inputs.cache.get([key, name], lambda: code_fingerprint(locate(name, f"train.{key}")))
+    return {f"{key}_code": found}
+
+
 def training_stage(inputs: RunInputs, epochs: int | None = None) -> Stage:
     """The run's training, or the same training stopped after `epochs`."""
-    assert inputs.run.train is not None
-    settings = {k: v for k, v in inputs.run.train.keyed().items() if not k.startswith("track")}
-    settings |= {} if epochs is None else {"epochs": epochs}
-    return Stage("train", TRAIN_VERSION, inputs.identity(*SPLITS) | {"train": settings})
+    settings = inputs.run.train
+    assert settings is not None
+    keyed = {key: value for key, value in settings.keyed().items() if not key.startswith("track")}
+    keyed |= _own_code(inputs, "optimizer", settings.optimizer)
+    keyed |= _own_code(inputs, "schedule", settings.schedule)
+    if settings.schedule in WHOLE_RUN_SCHEDULES:
+        # Such a run is not the beginning of any longer one.
+        keyed["schedule_epochs"] = settings.epochs
+    keyed |= {} if epochs is None else {"epochs": epochs}
+    return Stage("train", TRAIN_VERSION, inputs.identity(*SPLITS) | {"train": keyed})
 
 
 def _covariance(inputs: RunInputs) -> str | float:
@@ -48,7 +65,9 @@ def tracking_stages(inputs: RunInputs) -> dict[int, Stage]:
     }
 
 
-def _latest_state(inputs: RunInputs, store: Store, at_most: int) -> Artifact | None:
+def _latest_state(
+    inputs: RunInputs, store: Store, at_most: int, usable: Callable[[int], bool]
+) -> Artifact | None:
     """The furthest state to go on from: this run's checkpoint, or a finished shorter run."""
     stage = training_stage(inputs)
     checkpoint = store.load_state(store.checkpoint_path(stage), stage)
@@ -56,37 +75,39 @@ def _latest_state(inputs: RunInputs, store: Store, at_most: int) -> Artifact | N
         return checkpoint
     for epochs in range(at_most, 0, -1):
         stage = training_stage(inputs, epochs)
-        momentum = store.load_state(store.momentum_path(stage), stage)
-        if momentum and (done := store.load(stage)):
+        optimiser = store.load_state(store.momentum_path(stage), stage)
+        if optimiser and usable(epochs) and (done := store.load(stage)):
             weights = {f"model/{name}": array for name, array in done.arrays.items()}
-            return Artifact(weights | momentum.arrays, {"history": done.info["history"]})
+            info = optimiser.info | {"history": done.info["history"]}
+            return Artifact(weights | optimiser.arrays, info)
     return None
 
 
-def _run_sgd(inputs: RunInputs, store: Store, reached: float) -> tuple[nn.Module, list[float]]:
+def _run_training(inputs: RunInputs, store: Store, reached: float) -> tuple[nn.Module, list[float]]:
     """Train, and store the missing points among the first `reached` epochs on the way."""
     run, stage, model = inputs.run, training_stage(inputs), inputs.model()
     assert run.train is not None
     settings, loss, missing = run.train, inputs.loss, _missing_points(inputs, store, reached)
+    splits = {name: inputs.examples(name) for name in SPLITS}
+    check_outputs(model, splits["test"], loss)
 
     def observe(epoch: int) -> None:
         if epoch in missing:
-            splits = {name: inputs.examples(name) for name in SPLITS}
             arguments = (model, splits, loss, _covariance(inputs), settings, run.seed)
             store.get(missing[epoch], lambda: measure_point(*arguments))
 
     def save(snapshot: Artifact) -> None:
         store.save_state(store.checkpoint_path(stage), stage, snapshot)
         if len(snapshot.info["history"]) == settings.epochs:
-            momentum = {k: v for k, v in snapshot.arrays.items() if k.startswith("momentum/")}
-            store.save_state(store.momentum_path(stage), stage, Artifact(momentum))
+            arrays = {k: v for k, v in snapshot.arrays.items() if not k.startswith("model/")}
+            store.save_state(store.momentum_path(stage), stage, Artifact(arrays, snapshot.info))
 
-    start = _latest_state(inputs, store, min(missing, default=settings.epochs))
+    usable = partial(begins_alike, model, splits["train"], settings.epochs)
+    start = _latest_state(inputs, store, min(missing, default=settings.epochs), usable)
     # Training again for the points alone must leave the finished run's files as they are.
-    saves = None if store.load(stage) else save
-    return model, train(
-        model, inputs.examples("train"), loss, settings, run.seed, start, saves, observe
-    )
+    saves, until = (None, max(missing, default=0)) if store.load(stage) else (save, None)
+    history = train(model, splits["train"], loss, settings, run.seed, start, saves, observe, until)
+    return model, history
 
 
 def _missing_points(inputs: RunInputs, store: Store, reached: float) -> dict[int, Stage]:
@@ -95,10 +116,10 @@ def _missing_points(inputs: RunInputs, store: Store, reached: float) -> dict[int
 
 
 def trained(inputs: RunInputs, store: Store) -> Artifact:
-    """The SGD solution's weights, losses and accuracies."""
+    """The trained model's weights, losses and accuracies."""
 
     def compute() -> Artifact:
-        model, history = _run_sgd(inputs, store, math.inf)
+        model, history = _run_training(inputs, store, math.inf)
         scores: dict[str, float] = {}
         for split in SPLITS:
             score = evaluate(model, inputs.examples(split), inputs.loss)
@@ -114,7 +135,7 @@ def curve_points(inputs: RunInputs, store: Store) -> Iterator[CurvePoint]:
     """One row of curves.csv for each tracked epoch and λ, up to where training diverged."""
     reached = sum(map(math.isfinite, trained(inputs, store).info["history"]))
     if _missing_points(inputs, store, reached):
-        _run_sgd(inputs, store, reached)
+        _run_training(inputs, store, reached)
     lams = inputs.run.lambdas(inputs.m)
     for epoch, stage in tracking_stages(inputs).items():
         if epoch > reached or not (point := load_artifact(store.path(stage))).arrays:

@@ -1,5 +1,6 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 from gradbound.config.settings import TrainSettings
+from gradbound.errors import DataError, ModelError
 from gradbound.measure.examples import Examples
 from gradbound.measure.layers import calibrate
-from gradbound.measure.losses import nll
-from gradbound.measure.runtime import torch_generator
+from gradbound.measure.losses import LOSSES, nll
+from gradbound.measure.runtime import float32_arithmetic, torch_generator
 from gradbound.measure.train import evaluate, train
 from gradbound.posteriors.isotropic import IsotropicSettings, probe_isotropic
 from gradbound.store.files import load_artifact, save_artifact
@@ -51,6 +53,78 @@ def test_bfloat16_gives_the_same_loss_within_the_spread_of_seeds():
             found.append(evaluate(model, examples, nll).loss)
     full, reduced = map(torch.tensor, losses.values())
     assert 0 < abs(full.mean() - reduced.mean()) < full.std()
+
+
+def test_checkpoints_go_by_elapsed_time(monkeypatch):
+    epochs, saved = [], []
+    clock = SimpleNamespace(monotonic=lambda: 25.0 * len(epochs))
+    monkeypatch.setattr("gradbound.measure.train.time", clock)
+    model = small_mlp()
+    model.register_forward_hook(lambda *_: epochs.append(1) if model.training else None)
+    train(model, Examples(*blobs()), nll, TrainSettings(epochs=8), 0, None, saved.append)
+    assert [len(checkpoint.info["history"]) for checkpoint in saved] == [3, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("precision", "outside"), [("float32", True), ("tf32", False), ("bfloat16", True)]
+)
+def test_only_its_own_setting_lets_training_use_tf32(precision, outside):
+    model, seen, backends = small_mlp(), set(), torch.backends
+
+    def look(*_):
+        operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+        seen.update(operation.fp32_precision for operation in operations if model.training)
+
+    model.register_forward_hook(look)
+    with float32_arithmetic(outside):
+        train(model, Examples(*blobs()), nll, TrainSettings(epochs=1, precision=precision), 0)
+    assert seen == {"tf32" if precision == "tf32" else "ieee"}
+
+
+@pytest.mark.parametrize("loss", [*LOSSES.values(), lambda *_: pytest.fail("the loss was called")])
+def test_a_label_without_a_logit_never_reaches_the_loss(loss):
+    x, y = blobs()
+    y[-1] = 3
+    with pytest.raises(DataError, match="the label 3, but the model returns only 3 logits"):
+        train(small_mlp(), Examples(x, y), loss, TrainSettings(), 0)
+
+
+def test_outputs_and_losses_of_another_shape_are_refused_before_training():
+    examples = Examples(*blobs())
+    with pytest.raises(ModelError, match=r"logits of shape .* not \(2, 3, 1\)"):
+        train(
+            nn.Sequential(small_mlp(), nn.Unflatten(1, (3, 1))), examples, nll, TrainSettings(), 0
+        )
+    with pytest.raises(ModelError, match="one number per example"):
+        train(small_mlp(), examples, functional.cross_entropy, TrainSettings(), 0)
+
+
+def test_scores_with_the_users_loss_on_one_logit():
+    (x, y), model = blobs(k=2), small_mlp(k=1)
+
+    def loss(logits, labels):
+        return functional.binary_cross_entropy_with_logits(
+            logits @ torch.ones(1), labels.float(), reduction="none"
+        )
+
+    train(model, Examples(x, y), loss, TrainSettings(epochs=20), 0)
+    score = evaluate(model, Examples(x, y), loss)
+    assert score.loss == pytest.approx(loss(model(x), y).mean().item())
+    assert score.accuracy == ((model(x)[:, 0] > 0) == y).double().mean() > 0.7
+
+
+def test_scoring_halves_its_chunk_and_leaves_the_data_alone():
+    def limited(_, given):
+        if len(given[0]) > 20:
+            raise torch.OutOfMemoryError
+
+    (x, y), model = blobs(), nn.Sequential(nn.ReLU(inplace=True), small_mlp())
+    logits = model(x.clone())
+    model.register_forward_pre_hook(limited)
+    score = evaluate(model, Examples(x, y), nll)
+    assert score.loss == pytest.approx(functional.cross_entropy(logits, y).item())
+    assert score.accuracy == (logits.argmax(1) == y).double().mean()
+    assert torch.equal(x, blobs()[0])
 
 
 def test_calibration_normalises_its_batch():

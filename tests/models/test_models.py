@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 import yaml
@@ -5,8 +7,10 @@ from helpers import ROOT
 from torch import nn
 
 from gradbound import models
-from gradbound.errors import ModelError
+from gradbound.errors import ModelError, SettingError
+from gradbound.models.parts import ACTIVATIONS
 from gradbound.models.spec import ModelSpec
+from gradbound.targets import locate
 
 USUAL_SIZES = {
     "resnet18": 11_173_962,
@@ -75,3 +79,52 @@ def test_resnet_variants_lack_what_their_names_say(name):
     nn.init.zeros_(first_block.body[0].weight)
     x = torch.rand(1, 4, 8, 8)
     assert torch.equal(first_block(x), x * ("noskip" not in name))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_conf_and_the_signature_give_the_same_defaults(name):
+    values = yaml.safe_load((ROOT / f"conf/model/{name}.yaml").read_text())
+    parameters = inspect.signature(locate(values.pop("_target_"), "model")).parameters
+    defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
+    # A variant departs from its function's defaults in just what its name says.
+    defaults |= {"layers": int(name[3:])} if name.startswith("vgg") else {}
+    defaults |= {"skip": False} if "noskip" in name else {}
+    defaults |= {"batchnorm": False} if "nobn" in name else {}
+    assert values == {"name": name} | {
+        key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_replaces_every_relu_and_nothing_else(name, activation):
+    usual = spec(name, width=2).build((1, 8, 8), 3)
+    found = spec(name, width=2, activation=activation).build((1, 8, 8), 3)
+    kinds = [type(layer).__name__.lower() for layer in usual]
+    expected = [activation.replace("_", "") if kind == "relu" else kind for kind in kinds]
+    assert [type(layer).__name__.lower() for layer in found] == expected
+
+
+def test_only_another_activation_than_relu_enters_the_key():
+    assert spec("mlp").keyed() == {
+        "_target_": "gradbound.models.mlp",
+        "depth": 3,
+        "parameters": 300_000,
+    }
+    assert spec("mlp", activation="gelu").keyed()["activation"] == "gelu"
+    with pytest.raises(SettingError, match=r"model.activation='GELU' is not allowed.*gelu"):
+        spec("mlp", activation="GELU")
+
+
+def test_oversized_models_are_refused_before_any_memory_is_taken():
+    for key in ("width", "parameters"):
+        with pytest.raises(SettingError, match=f"model.{key}=.* from 1 to"):
+            spec("mlp", **{key: 1e12})
+    with pytest.raises(ModelError, match="the limit is 2,000,000,000"):
+        spec("mlp", width=1_000_000).build((10**6,), 10)
+
+
+def test_the_size_check_draws_no_random_number():
+    found = spec("mlp", width=11).build((7,), 3)
+    torch.manual_seed(0)
+    torch.testing.assert_close(found.state_dict(), models.mlp((7,), 3, width=11).state_dict())
