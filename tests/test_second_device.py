@@ -48,9 +48,14 @@ MODELS = {
 NORMALISED = ("model=convnet", "model.kernel_size=3", "model.channels=[2]", "model.padded=true")
 
 
-@pytest.fixture
-def gpu(monkeypatch):
+@pytest.fixture(autouse=True)
+def without_cudas_libraries(monkeypatch):
     monkeypatch.setattr(cuda_graph, "can_replay", lambda model: False)
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda layer: None)
+
+
+@pytest.fixture
+def gpu():
     with SecondDevice() as device:
         yield device
     assert device.faults == []
@@ -105,14 +110,15 @@ def test_the_pretended_device_refuses_what_a_real_one_would(fault):
     ],
     ids=["mlp", "linear", "cnn", "batchnorm", "recurrent"],
 )
-def test_train_track_and_prior_give_the_cpus_numbers(arguments, run_on_gpu, out, monkeypatch):
+def test_train_track_and_prior_give_the_cpus_numbers(
+    arguments, run_on_gpu, gradbound_cli, out, monkeypatch
+):
     arguments = (*arguments, "posterior=none", "train.track=1")
     run_on_gpu(*arguments)
     found = run_on_gpu(*arguments, "train.epochs=2")
     out.rename(out.with_name("gpu"))
     monkeypatch.setattr(RunInputs, "device", property(lambda _: "cpu", lambda *_: None))
-    with pytest.raises(AssertionError, match=r"assert \d+ > \d+"):  # Nothing runs on the device.
-        run_on_gpu(*arguments, "train.epochs=2")
+    gradbound_cli(*arguments, "train.epochs=2", base=DATA)
     ((_, expected),) = Records(out).done.items()
     assert [origin["stage"] for origin in found["origins"]] == ["train", "track", "prior"]
     assert found["curves"][-1] == pytest.approx(expected["curves"][-1], rel=1e-3)
