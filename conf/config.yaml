@@ -12,8 +12,9 @@ defaults:
 seed: 0 # or a list
 lam: m # a number, m, sqrt_m, grid (25 values from 1 to m), or a list
 delta: 0.01
-loss: nll # or hinge; for training and for the bounds
-bounds: null # a list of names from the `bound` column; null keeps all
+loss: nll # hinge, or my_module.my_loss; for training and for the bounds
+bounds: null # names from the `bound` column, or my_module.my_bound; null keeps all of ours
+only: {} # only.dataset=mnist runs just those cases of an experiment
 device: auto # cpu, cuda or cuda:N
 output_dir: null # outputs/<profile>
 data_dir: null # $GRADBOUND_DATA, else the user's cache folder

@@ -1,11 +1,14 @@
 """What the commands share. It imports nothing heavy, so that --help answers at once."""
 
 import argparse
+import contextlib
 import io
 import logging
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gradbound.checks import refuse_unknown
@@ -13,6 +16,7 @@ from gradbound.errors import GradboundError, SettingError, StoreError
 
 
 def parser_for(program: str, description: str, examples: str) -> argparse.ArgumentParser:
+    """A parser that takes `key=value` pairs, and ends its help with the examples."""
     parser = argparse.ArgumentParser(
         program,
         description=description,
@@ -21,6 +25,25 @@ def parser_for(program: str, description: str, examples: str) -> argparse.Argume
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings")
     return parser
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, raised like Ctrl-C so that the command stops its workers on its way out."""
+
+
+@contextlib.contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    def terminate(number: int, frame: object) -> None:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def exit_status(command: Callable[[], int]) -> int:
@@ -33,20 +56,22 @@ def exit_status(command: Callable[[], int]) -> int:
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
     try:
-        return command()
+        with _raising_on_sigterm():
+            return command()
     except (GradboundError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        return 130
+        return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     finally:
         logger.handlers, logger.propagate = [], True
 
 
 def plain_options(overrides: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    """`key=value` pairs as texts, for the commands that need no Hydra."""
     options = {}
     for override in overrides:
         key, equals, value = override.partition("=")

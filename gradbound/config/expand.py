@@ -1,189 +1,330 @@
-"""From the command line to runs. Later layers win: reading, experiment, profile, command line."""
+"""From the command line to plain configs, one for each case at each point of the sweep.
 
-import itertools
-import logging
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+Later layers win: the reading, the experiment, the profile, and then the command line.
+"""
 
-import torch
-from omegaconf import OmegaConf
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from gradbound.checks import refuse_unknown, unknown_key
-from gradbound.config.composer import FRAMES, GROUPS, Composer, setting_errors
+from hydra.types import RunMode
+from omegaconf import Container, DictConfig
+
+from gradbound.checks import unknown_key
+from gradbound.config.cases import EXPERIMENT_FORM, Case, profile_layer, read_cases, reading_layer
+from gradbound.config.composer import Composer, plain, setting_errors
+from gradbound.config.keys import (
+    ABSENT,
+    FRAMES,
+    GROUPS,
+    ONLY,
+    Layer,
+    Settings,
+    as_layer,
+    assign,
+    leaves,
+    listed,
+    lookup,
+)
 from gradbound.config.labels import Labels, Reading
-from gradbound.config.overrides import CommandLine
-from gradbound.config.settings import PriorSettings, TrainSettings
+from gradbound.config.overrides import (
+    parse_command_line,
+    points,
+    refuse_large_sweep,
+    split_off_hydra,
+)
+from gradbound.config.own_files import OwnFiles
 from gradbound.errors import SettingError
-from gradbound.pipeline.resolve import KEYS, runs_from
-from gradbound.pipeline.run import Run
-from gradbound.posteriors.registry import POSTERIORS
 
-log = logging.getLogger(__name__)
-
-Layer = dict[str, Any]
-# A key of one of these groups is allowed even where the group is switched off.
-GROUP_KEYS = {
-    "prior": set(PriorSettings.keys()),
-    "train": set(TrainSettings.keys()),
-    "posterior": {key for kind in POSTERIORS.values() for key in kind.settings_type.keys()},  # noqa: SIM118
-}
 NOT_A_REDUCTION = ("lam", "bounds", "device", "output_dir", "data_dir", "prior.variance")
-ABSENT = object()
+# A list of one of these gives a run for each member.
+RUN_LISTS = ("seed", "prior.variance")
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+@dataclass(frozen=True)
+class Config:
+    """The settings of one case, whose values pipeline/resolve.py checks.
+
+    `choices` compose it, and `chosen` names every group's option. `full` has the protocol's value
+    of each setting that may have departed from it, and `variances` the protocol's, if there is one.
+    """
+
+    settings: Settings
+    labels: Labels
+    choices: Layer
+    chosen: Layer
+    full: Layer
+    variances: list[object] | None
 
 
-def _cases(experiment: dict[str, Any]) -> Iterator[Layer]:
-    refuse_unknown(experiment, ("shared", "cases"), "experiment.")
-    for case in experiment.get("cases") or [{}]:
-        fixed = (experiment.get("shared") or {}) | case
-        each = fixed.pop("each", {})
-        for values in itertools.product(*map(_listed, each.values())):
-            yield fixed | dict(zip(each, values, strict=True))
+@dataclass(frozen=True)
+class _Frame:
+    """What the experiment, the profile and the reading say at one point of the sweep."""
+
+    settings: Settings
+    chosen: Layer
+    labels: Labels
+    cases: list[Case]
+    only: Layer
+    conventions: Layer
+    has_protocol: bool
 
 
-def _profile_layer(profile: dict[str, Any], choices: dict[str, Any]) -> Layer:
-    layer: Layer = {}
-    for rule in profile.get("rules") or []:
-        refuse_unknown(rule, ("when", "set"), "profile.rules.")
-        refuse_unknown(rule.get("when", {}), choices, "profile.rules.when.")
-        if all(choices[key] in _listed(names) for key, names in rule.get("when", {}).items()):
-            layer |= rule["set"]
-    return layer
-
-
-def _groups(layer: Layer) -> Layer:
-    return {key: value for key, value in layer.items() if key in GROUPS}
-
-
-def _lookup(config: dict[str, Any], key: str) -> Any:
-    for part in key.split("."):
-        if not isinstance(config, dict) or part not in config:
-            return ABSENT
-        config = config[part]
-    return config
-
-
-def _assign(config: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
-    for part in parents:
-        if not isinstance(config.get(part), dict):
-            config[part] = {}
-        config = config[part]
-    config[last] = value
+def _is_frame(key: str) -> bool:
+    return key.partition(".")[0] in (*FRAMES, ONLY)
 
 
 class Expander:
-    def __init__(self, composer: Composer, command: CommandLine, gpus_elsewhere: bool) -> None:
-        self.composer, self.command, self.gpus_elsewhere = composer, command, gpus_elsewhere
+    """Expands one command. It knows which keys exist, and nothing of what their values mean.
+
+    `reproduce` puts the sweep of conf/reproduce.yaml before the arguments. `notes` are things that
+    the user should hear about the last expansion.
+    """
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        files: OwnFiles | None = None,
+        multirun: bool = False,
+        reproduce: bool = False,
+    ) -> None:
+        for_hydra, others = split_off_hydra(arguments)
+        self.composer = Composer(files or OwnFiles(), for_hydra)
+        if reproduce:
+            swept = self.composer.file("reproduce").items()
+            others = [f"{key}={','.join(values)}" for key, values in swept] + others
+        multirun |= reproduce or self.composer.hydra_settings()["mode"] is RunMode.MULTIRUN
+        self.line = parse_command_line(others, self.composer, multirun)
+        self.notes: dict[str, None] = {}
         self._applied: set[str] = set()
         self._refused: dict[str, SettingError] = {}
+        self._offered: dict[str, dict[str, None]] = {}
 
-    def runs(self) -> list[Run]:
-        """Every setting of every run is checked before any is returned."""
-        default_profile = "paper" if self.gpus_elsewhere or torch.cuda.is_available() else "cpu"
-        if "profile" not in self.command.points[0]:
-            reason = "the full protocol" if default_profile == "paper" else "no CUDA device found"
-            log.info("profile=%s (%s)", default_profile, reason)
-        points = [{"profile": default_profile} | point for point in self.command.points]
-        runs = [run for point in points for run in self._point(point)]
+    @property
+    def names_profile(self) -> bool:
+        """Whether the command line or the primary config chooses the profile."""
+        typed = [layer.get("profile") for axis in self.line.axes.values() for layer in axis]
+        return any(typed) or bool(self.composer.compose({})[1]["profile"])
+
+    def configs(self, default_profile: str) -> list[Config]:
+        """Unresolved. A key may be absent from some of them, but one that none has is refused."""
+        self.notes, self._applied, self._refused = {}, set(), {}
+        self._refuse_large_sweep(default_profile)
+        found = [
+            config
+            for point in points(list(self.line.axes.values()))
+            for config in self._point(point, default_profile)
+        ]
         for key, error in self._refused.items():
             if key not in self._applied:
                 raise error
-        if not runs:
-            raise SettingError("Nothing to run: the reading skips this, or every stage is none.")
-        return runs
+        if not found:
+            raise SettingError(
+                self._no_case_selected() or "Nothing to run: the reading skips this experiment."
+            )
+        return found
 
-    def _point(self, point: Layer) -> Iterator[Run]:
-        frames = {key: point[key] for key in FRAMES if point.get(key) is not None}
-        base, chosen = self.composer.compose(frames)
-        typed = {key: value for key, value in point.items() if key not in FRAMES}
-        for key in [key for key in typed if key.split(".")[0] in FRAMES]:
-            _assign(base, key, typed.pop(key))
-        reading, experiment = base["reading"], base.get("experiment")
-        conventions = reading.pop("set", None) or {}
-        if chosen["experiment"] in (reading.pop("skips", None) or []):
-            return
+    def with_hydra(self, config: Config) -> DictConfig:
+        """The config together with Hydra's own settings."""
+        return self.composer.with_hydra(
+            config.settings, config.choices, config.chosen, self.line.overrides, self.line.multirun
+        )
+
+    def resolved(self, config: Config) -> Config:
+        """With each `${…}` replaced, and with labels that say what departs from the protocol."""
+        settings = config.settings
+        if re.search(r"\$\{|\?\?\?", repr(settings)):
+            whole = self.with_hydra(config)
+            with setting_errors():
+                nodes = {key: whole[key] for key in settings}
+            settings = {
+                k: plain(v, True) if isinstance(v, Container) else v for k, v in nodes.items()
+            }
+        used = {
+            k: config.chosen[k] if k in config.chosen else lookup(settings, k) for k in config.full
+        }
+        reduced = {
+            key: (used[key], None if full is ABSENT else full)
+            for key, full in config.full.items()
+            if used[key] is not ABSENT and used[key] != full
+        }
+        ours = {k: v for k, v in settings.items() if k in GROUPS or k in self.composer.defaults}
+        return replace(config, settings=ours, labels=replace(config.labels, reduced=reduced))
+
+    def _frame(self, point: Layer, default_profile: str) -> _Frame:
+        composer = self.composer
+        choices = {key: point[key] for key in FRAMES if point.get(key) is not None}
+        choices.setdefault("profile", composer.compose({})[1]["profile"] or default_profile)
+        settings, chosen = composer.compose(choices)
+        for key, value in point.items():
+            if key.partition(".")[0] in FRAMES and key not in FRAMES:
+                assign(settings, key, value)
+        written = as_layer({ONLY: settings[ONLY] or {}})
+        if ONLY in (wanted := leaves(written | point)):
+            raise SettingError(f"{ONLY}={wanted[ONLY]} needs a key, as in {ONLY}.dataset=mnist.")
+        prefix = f"{ONLY}."
+        only = {k.removeprefix(prefix): v for k, v in wanted.items() if k.startswith(prefix)}
+        reading, experiment = settings.get("reading") or {}, settings.get("experiment")
+        reading_file = composer.file_name("reading", chosen["reading"])
+        conventions = reading_layer(reading.pop("set", None), reading_file)
+        is_skipped = chosen["experiment"] in listed(reading.pop("skips", None) or [])
         reading = Reading.from_mapping(reading | {"name": chosen["reading"]}, "reading.")
         labels = Labels(chosen["experiment"] or "", chosen["profile"], reading)
-        # An experiment without cases is ordinary Hydra: it has already changed the config.
-        plain = {} if experiment else {k: v for k, v in frames.items() if k == "experiment"}
-        for case in _cases(experiment or {}):
-            protocol = conventions | case
-            before_profile = chosen | _groups(protocol) | _groups(typed)
-            profile = _profile_layer(base["profile"], before_profile)
-            yield from self._case(plain, chosen, protocol, profile, typed, labels, bool(experiment))
+        cases = read_cases(experiment, composer.file_name("experiment", chosen["experiment"]))
+        cases = [] if is_skipped else cases
+        return _Frame(settings, chosen, labels, cases, only, conventions, bool(experiment))
 
-    def _case(
-        self,
-        plain: Layer,
-        defaults: Layer,
-        protocol: Layer,
-        profile: Layer,
-        typed: Layer,
-        labels: Labels,
-        has_protocol: bool,
-    ) -> Iterator[Run]:
-        groups = _groups(protocol) | _groups(profile) | _groups(typed)
-        config, chosen = self.composer.compose(plain | groups)
-        config = {key: value for key, value in config.items() if key not in FRAMES}
+    def _refuse_large_sweep(self, default_profile: str) -> None:
+        """Counts the runs without making them."""
+
+        def runs(layer: Layer) -> int:
+            return math.prod(len(listed(layer[key])) for key in RUN_LISTS if key in layer)
+
+        axes = self.line.axes
+        refuse_large_sweep(math.prod(map(len, axes.values())), "This sweep")
+        framing = [axis for keys, axis in axes.items() if any(map(_is_frame, keys))]
+        others = [axis for keys, axis in axes.items() if not any(map(_is_frame, keys))]
+        typed, total = {key for keys in axes for key in keys}, 0
+        for point in points(framing):
+            frame = self._frame(point, default_profile)
+            for case in frame.cases:
+                values = {key: lookup(frame.settings, key) for key in RUN_LISTS} | case.fixed
+                untyped = values.keys() - typed - case.each.keys()
+                total += case.size * runs({key: values[key] for key in untyped})
+        refuse_large_sweep(total * math.prod(sum(map(runs, axis)) for axis in others), "This sweep")
+
+    def _options(self, layer: Layer) -> Layer:
+        return {k: v for k, v in layer.items() if k in self.composer.groups or "/" in k}
+
+    def _point(self, point: Layer, default_profile: str) -> Iterator[Config]:
+        frame = self._frame(point, default_profile)
+        typed = {key: value for key, value in point.items() if not _is_frame(key)}
+        protocols = [frame.conventions | layer for case in frame.cases for layer in case.layers()]
+        # An experiment without cases is ordinary Hydra, and changes the config when composed.
+        name = frame.labels.experiment
+        experiment = {"experiment": name} if name and not frame.has_protocol else {}
+        selected = [p for p in protocols if self._is_selected(p, frame, experiment)]
+        for key, value in typed.items():
+            has_it = [protocol.get(key, ABSENT) == value for protocol in selected]
+            if any(has_it) and not all(has_it) and key not in (*RUN_LISTS, "lam"):
+                self.notes[
+                    f"{key}={value} replaces {key} in every case of {name}. "
+                    f"To select the cases that have it, use {ONLY}.{key}={value}."
+                ] = None
+        for protocol in selected:
+            yield self._case(frame, experiment, protocol, typed)
+
+    def _is_selected(self, protocol: Layer, frame: _Frame, experiment: Layer) -> bool:
+        """By the case as the experiment states it, before a profile swaps its data set."""
+        if not frame.only:
+            return True
+        settings, chosen = self.composer.compose(experiment | self._options(protocol))
+        is_selected = True
+        for key, values in frame.only.items():
+            if key in (*RUN_LISTS, "lam"):
+                raise SettingError(f"{ONLY}.{key} is not allowed: give {key}=… itself.")
+            found = chosen[key] if key in chosen else protocol.get(key, lookup(settings, key))
+            if found is ABSENT:
+                known = [*GROUPS, *(k for k in leaves(settings) if not _is_frame(k))]
+                self._refused.setdefault(f"{ONLY}.{key}", unknown_key(key, known, f"{ONLY}."))
+            else:
+                self._applied.add(f"{ONLY}.{key}")
+                self._offered.setdefault(key, {})[str(found)] = None
+            is_selected &= found == values or found in listed(values)
+        return is_selected
+
+    def _no_case_selected(self) -> str:
+        offered = [f"{key}: {', '.join(values)}" for key, values in self._offered.items()]
+        return f"No case fits `{ONLY}`. The cases have {'; '.join(offered)}." if offered else ""
+
+    def _case(self, frame: _Frame, experiment: Layer, protocol: Layer, typed: Layer) -> Config:
+        composer, options = self.composer, self._options
+        profile = profile_layer(
+            frame.settings.get("profile"),
+            frame.chosen | options(protocol) | options(typed),
+            composer.file_name("profile", frame.labels.profile),
+        )
+        # What the user's primary config writes out is meant, as if it were typed.
+        profile = {k: v for k, v in profile.items() if k in protocol or k not in composer.own_keys}
+        swapped = options(profile) | options(typed)
+        choices = experiment | options(protocol) | swapped
+        settings, chosen = composer.compose(choices)
+        settings = {key: value for key, value in settings.items() if not _is_frame(key)}
+        is_open = tuple(f"{key}." for key in _empty_mappings(settings))
         for key, value in protocol.items():
             # The case's model.depth means nothing to a model that the user has swapped in.
-            swapped = key.split(".")[0] in _groups(profile) | _groups(typed)
-            if not swapped or _lookup(config, key) is not ABSENT:
-                self._apply(config, key, value, may_add=False)
-        full = {key: _lookup(config, key) for key in (*profile, *typed, "prior.variance")}
-        full |= {group: protocol.get(group, defaults[group]) for group in GROUPS}
+            if key.partition(".")[0] not in swapped or lookup(settings, key) is not ABSENT:
+                self._apply(settings, key, value, key.startswith(is_open))
+        full = {key: lookup(settings, key) for key in (*profile, *typed, "prior.variance")}
+        full |= {group: protocol.get(group, frame.chosen.get(group)) for group in swapped}
         for key, value in profile.items():
-            if key not in GROUPS and _lookup(config, key) is not ABSENT:
-                _assign(config, key, value)
+            if key not in swapped and lookup(settings, key) is not ABSENT:
+                assign(settings, key, value)
         for key, value in typed.items():
-            self._apply(config, key, value, may_add=key in self.command.added)
-        with setting_errors():
-            resolved: Any = OmegaConf.to_container(
-                OmegaConf.create(config), resolve=True, throw_on_missing=True
-            )
+            self._apply(settings, key, value, key in self.line.added or key.startswith(is_open))
+        self._refuse_unused(settings, choices)
         # Outside an experiment, what the user types is the protocol. Seeds are reported apart.
-        changed = {*profile, *typed} if has_protocol else set(profile) - set(typed)
+        changed = {*profile, *typed} if frame.has_protocol else set(profile) - set(typed)
         changed -= {*NOT_A_REDUCTION, *({"seed"} & set(typed))}
-        used = {key: chosen[key] if key in GROUPS else _lookup(resolved, key) for key in changed}
-        reduced = {
-            key: (value, None if full[key] is ABSENT else full[key])
-            for key, value in used.items()
-            if value is not ABSENT and value != full[key]
-        }
-        for run in runs_from(resolved, labels, self.gpus_elsewhere):
-            idle = tuple(f"{group}." for group in GROUPS if getattr(run, group) is None)
-            departures = {key: pair for key, pair in reduced.items() if not key.startswith(idle)}
-            variance = run.prior and run.prior.variance
-            if has_protocol and variance and variance not in _listed(full["prior.variance"]):
-                departures["prior.variance"] = (variance, _listed(full["prior.variance"]))
-            yield replace(run, labels=replace(labels, reduced=departures))
+        return Config(
+            settings,
+            frame.labels,
+            choices,
+            chosen | {key: frame.chosen[key] for key in FRAMES},
+            {key: value for key, value in full.items() if key in changed},
+            listed(full["prior.variance"]) if frame.has_protocol else None,
+        )
 
-    def _apply(self, config: dict[str, Any], key: str, value: Any, may_add: bool) -> None:
-        """A key may be absent from some runs of a sweep, but not from all."""
-        group, _, rest = key.partition(".")
-        if key in GROUPS:
+    def _apply(self, settings: Settings, key: str, value: object, may_add: bool) -> None:
+        if self._options({key: value}):
             return
-        section = config.get(group) if rest else None
-        takes_arguments = isinstance(section, dict) and (
+        group, _, rest = key.partition(".")
+        section = settings.get(group) if rest else None
+        section = section if isinstance(section, dict) else {}
+        takes_arguments = (
             section.get("source") == "custom"
             or not str(section.get("_target_", "gradbound.")).startswith("gradbound.")
             or key == "model.weights"
         )
-        switched_off = isinstance(section, dict) and section.get("name") == "none"
-        if _lookup(config, key) is not ABSENT or takes_arguments or (may_add and not switched_off):
-            _assign(config, key, value)
-        elif not (switched_off and rest in GROUP_KEYS[group]):
-            known = (
-                GROUP_KEYS[group] if switched_off else section if isinstance(section, dict) else ()
-            )
-            error = (
-                unknown_key(rest, known, f"{group}.") if known else unknown_key(key, KEYS + FRAMES)
-            )
-            self._refused.setdefault(key, error)
-            return
+        switched_off = section.get("name") == "none"
+        if lookup(settings, key) is not ABSENT or takes_arguments or (may_add and not switched_off):
+            assign(settings, key, value)
+        elif key not in self._applied:
+            # A key of any option of a group is allowed where the group is switched off.
+            known = self._keys_of_options(group) if switched_off else set(section)
+            if not (switched_off and rest.partition(".")[0] in known):
+                error = unknown_key(rest, known, f"{group}.") if known else self._unknown(key)
+                self._refused.setdefault(key, error)
+                return
         self._applied.add(key)
+
+    def _keys_of_options(self, group: str) -> set[str]:
+        files = [self.composer.file(f"{group}/{name}") for name in self.composer.options(group)]
+        return {key for file in files for key in file} - {"name"}
+
+    def _unknown(self, key: str) -> SettingError:
+        return unknown_key(key, (*GROUPS, *FRAMES, *self.composer.defaults))
+
+    def _refuse_unused(self, settings: Settings, choices: Layer) -> None:
+        """A key of the user's own at the top is a slip, unless some `${…}` refers to it."""
+        for key in sorted(settings.keys() - {*GROUPS, *self.composer.defaults}, key=str):
+            texts = repr([settings, self.composer.hydra_settings(choices)])
+            if key in ("shared", "cases"):
+                file = self.composer.file_name("experiment", choices.get("experiment"))
+                raise SettingError(f"{file}: `{key}` is out of place.\n{EXPERIMENT_FORM}")
+            if not re.search(rf"\$\{{([\w.]+:)?\s*\.*{re.escape(str(key))}\b", texts):
+                raise self._unknown(str(key))
+
+
+def _empty_mappings(settings: Settings, prefix: str = "") -> Iterator[str]:
+    """A setting whose default is `{}` takes any keys."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _empty_mappings(value, f"{prefix}{key}.") if value else [f"{prefix}{key}"]
+
+
+def resolved_settings(overrides: Sequence[str], files: OwnFiles | None = None) -> list[Settings]:
+    """The resolved config of each case of these overrides. No profile reduces it unless named."""
+    expander = Expander(overrides, files)
+    return [expander.resolved(config).settings for config in expander.configs("paper")]

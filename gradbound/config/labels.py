@@ -1,7 +1,6 @@
 """What a run is filed under: its experiment, profile and reading. None of it changes a number."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from gradbound.checks import FLAG, POSITIVE, TEXT, Checked, one_of, setting
 
@@ -23,4 +22,4 @@ class Labels:
     experiment: str = ""
     profile: str = ""
     reading: Reading = field(default_factory=Reading)
-    reduced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    reduced: dict[str, tuple[object, object]] = field(default_factory=dict)

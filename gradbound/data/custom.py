@@ -20,7 +20,7 @@ def _input(value: Any, scale: PixelScale, name: str) -> np.ndarray:
         image = scale.apply(value, name)
         if image.mode != "F":
             image = image.convert("L" if image.mode in ("1", "L") else "RGB")
-        return np.atleast_3d(image).transpose(2, 0, 1)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     array = np.atleast_1d(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
     return array if array.dtype == np.uint8 else array.astype(np.float32)
 

@@ -60,7 +60,7 @@ def _rgb(path: Path, size: int | None, scale: PixelScale) -> np.ndarray:
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     if size:
         image = image.resize((size, size), Image.Resampling.BILINEAR)
-    channels = np.atleast_3d(image).transpose(2, 0, 1)
+    channels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     return np.broadcast_to(channels, (3, *channels.shape[1:]))
 
 

@@ -202,7 +202,7 @@ def csv(
     label, ignore = _tidy(label), list(map(_tidy, ignore))
     notes: list[str] = []
     names: list[str] = []
-    parts = []
+    parts: list[tuple[np.ndarray, np.ndarray]] = []
     for file in filter(None, (path, test_path)):
         try:
             options.check_size(BYTES_PER_FILE_BYTE * file.stat().st_size, f"Reading {file}")

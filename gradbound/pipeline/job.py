@@ -3,22 +3,23 @@
 import contextlib
 import traceback
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from gradbound.errors import GradboundError, StoreError
-from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
+from gradbound.fast import keep_freed_memory, return_freed_memory
 from gradbound.pipeline.execute import execute, identify
 from gradbound.pipeline.inputs import CommandCache, RunInputs
-from gradbound.pipeline.plan import Failure, Task
+from gradbound.pipeline.plan import Failure, Finished, Job, Task
 from gradbound.pipeline.prior_stage import probe_together
 from gradbound.pipeline.provenance import witnessed
-from gradbound.report.terminal import format_record
 from gradbound.store.records import Records
 from gradbound.store.stages import Store
 
 
 def cause_of(error: BaseException) -> str:
+    """An error in one line. Our own messages need no type before them."""
     return str(error) if isinstance(error, GradboundError) else f"{type(error).__name__}: {error}"
 
 
@@ -34,30 +35,51 @@ def _share_draws(all_inputs: list[RunInputs], store: Store) -> None:
                 probe_together(group, store)
 
 
-def run_job(tasks: list[Task], cache: CommandCache, device: str, show: bool) -> list[Failure]:
+def _failed(task: Task, cause: str, trace: str = "") -> Failure:
+    failure = Failure(task, cause)
+    details = failure.record()
+    if trace:
+        details["traceback"] = trace
+    with contextlib.suppress(StoreError):
+        Records(task.run.output_dir).failed.write(task.record_name, details)
+    return failure
+
+
+def run_job(job: Job, cache: CommandCache, device: str) -> Iterator[Finished | Failure]:
+    """Each run's outcome, as soon as it is stored."""
     keep_freed_memory()
-    output_dir, failures = tasks[0].run.output_dir, []
+    output_dir = job[0].run.output_dir
     store, records = Store(output_dir, partial(witnessed, device)), Records(output_dir)
-    # A job that was requeued finds some of its runs done.
-    tasks = [task for task in tasks if task.repairs or not records.done.read(task.record_name)]
-    all_inputs = [RunInputs(task.run, cache, device) for task in tasks]
-    _share_draws(all_inputs, store)
-    for task, inputs in zip(tasks, all_inputs, strict=True):
+    left = []
+    for task in job:
+        # A job that was requeued finds some of its runs done.
+        if not task.repairs and (record := records.done.read(task.record_name)):
+            yield Finished(task, record)
+        else:
+            left.append((task, RunInputs(task.run, cache, device)))
+    _share_draws([inputs for _, inputs in left], store)
+    for task, inputs in left:
+        outcome: Finished | Failure
         try:
             if identify(inputs).record_name != task.record_name:
                 raise GradboundError("The data or the model changed after the run was planned.")
-            record = execute(inputs, store)
-            records.done.write(task.record_name, record)
+            outcome = Finished(task, execute(inputs, store))
+            records.done.write(task.record_name, outcome.record)
             records.failed.remove(task.record_name)
         except Exception as error:
-            failures.append(Failure(task.run.describe(), cause_of(error)))
-            with contextlib.suppress(StoreError):
-                details = failures[-1].record()
-                details["traceback"] = traceback.format_exc()
-                records.failed.write(task.record_name, details)
-            continue
-        if show or record["status"] != "done":
-            print(format_record(record, output_dir), flush=True)
+            outcome = _failed(task, cause_of(error), traceback.format_exc())
+        yield outcome
     cache.on_device.clear()
     return_freed_memory()
-    return failures
+
+
+def outcomes_of_lost(job: Job, cause: str) -> Iterator[Finished | Failure]:
+    """What a job stored before its process was lost. Its other runs fail with this cause."""
+    records = Records(job[0].run.output_dir)
+    for task in job:
+        if record := records.done.read(task.record_name):
+            yield Finished(task, record)
+        elif known := records.failed.read(task.record_name):
+            yield Failure(task, known["cause"])
+        else:
+            yield _failed(task, cause)

@@ -1,182 +1,104 @@
-"""Handing jobs to Hydra's launchers, or running them one after another in this process."""
+"""Where a command's jobs run: in this process, in several, or through a launcher plugin."""
 
 import contextlib
-import itertools
-import os
-import sys
-import tempfile
-import time
-import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
-from hydra._internal.callbacks import Callbacks
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.plugins import Plugins
-from hydra.core.utils import JobStatus
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
 
-from gradbound.config.composer import search_path, setting_errors
-from gradbound.fast.allocator import return_freed_memory
+from gradbound.checks import Rule
+from gradbound.config.keys import Settings
+from gradbound.errors import SettingError
+from gradbound.fast import return_freed_memory
+from gradbound.pipeline.cluster import run_by_plugin
+from gradbound.pipeline.cost import longest_first
 from gradbound.pipeline.inputs import CommandCache
-from gradbound.pipeline.job import cause_of, run_job
-from gradbound.pipeline.plan import Failure, Task
-from gradbound.pipeline.resolve import checked_device
+from gradbound.pipeline.job import run_job
+from gradbound.pipeline.plan import Failure, Finished, Job, Started
+from gradbound.pipeline.workers import run_in_workers, threads_each, usable_cores
 from gradbound.store.records import Records
 
-# Hydra's own defaults stop a job after an hour and never resume it.
-SUBMITIT_DEFAULTS = {"timeout_min": 1440}
-SLURM_DEFAULTS = {"max_num_timeout": 20}
+Event = Started | Finished | Failure
+# One of the paper's nets leaves most of a GPU idle.
+MOST_JOBS_PER_GPU, GPU_BYTES_PER_JOB = 4, 10 * 10**9
+N_JOBS = Rule("a whole number other than 0", lambda value: type(value) is int and value != 0)
 
 
-@contextlib.contextmanager
-def claimed_device(device: str, sweep_id: str) -> Iterator[str]:
-    """Plain "cuda" becomes the GPU of the first free slot, so that jobs spread over the GPUs."""
-    device = checked_device(device)
-    if device != "cuda":
-        yield device
-        return
-    for slot in itertools.count():
-        lock = FileLock(Path(tempfile.gettempdir()) / f"gradbound-{sweep_id}-{slot}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            continue
-        try:
-            yield f"cuda:{slot % torch.cuda.device_count()}"
-        finally:
-            lock.release()
-        return
+def _gpu_workers(jobs: list[Job]) -> int:
+    """As many jobs as the smallest GPU has memory for, on each GPU, and a core for each."""
+    devices = {job[0].run.device for job in jobs}
+    if len(devices) != 1 or "cpu" in devices:
+        return 1
+    index = devices.pop().partition(":")[2]
+    gpus = [int(index)] if index else range(torch.cuda.device_count())
+    memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+    each = max(1, min(MOST_JOBS_PER_GPU, memory // GPU_BYTES_PER_JOB))
+    return min(each * len(gpus), usable_cores())
 
 
-def _describe(tasks: list[Task]) -> str:
-    run = tasks[0].run
-    return f"{len(tasks)} runs of {run.model.name} on {run.dataset.name}, seed {run.seed}"
+def _here(jobs: list[Job], cache: CommandCache, again: bool = False) -> Iterator[Event]:
+    for job in jobs:
+        yield Started(job, again)
+        yield from run_job(job, cache, job[0].run.device)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _sharing_gpus(jobs: list[Job], workers: int, cache: CommandCache) -> Iterator[Event]:
+    """A run that finds no memory beside the others gets the GPU to itself at the end."""
+    crowded_out = []
+    with contextlib.closing(run_in_workers(jobs, workers)) as events:
+        for event in events:
+            if isinstance(event, Failure) and "out of memory" in event.cause:
+                crowded_out.append([event.task])
+            else:
+                yield event
+    yield from _here(crowded_out, cache, again=True)
 
 
 @dataclass(frozen=True)
-class Worker:
-    """The task function that a launcher pickles and calls with `job` in the config."""
-
-    jobs: list[list[Task]]
-    folder: Path
-    import_path: list[str]
-    threads: int | None
-    sweep_id: str
-
-    def __call__(self, config: DictConfig) -> list[Failure]:
-        tasks = self.jobs[config.job]
-        sys.path += [entry for entry in self.import_path if entry not in sys.path]
-        if self.threads:
-            torch.set_num_threads(self.threads)
-        # The user's own code may hold relative paths, whatever hydra.job.chdir says.
-        with (
-            contextlib.chdir(self.folder),
-            claimed_device(tasks[0].run.device, self.sweep_id) as device,
-        ):
-            print(f"[job {config.job + 1}/{len(self.jobs)}] {_describe(tasks)}", flush=True)
-            return run_job(tasks, CommandCache(), device, show=False)
-
-
 class Launcher:
-    def __init__(self, overrides: list[str], config_dir: Path | None) -> None:
-        self._loader = GlobalHydra.instance().config_loader()
-        self._overrides = [*overrides, *([search_path(config_dir)] if config_dir else [])]
-        self._settings = self._compose([]).hydra.launcher if overrides else None
-        self.kind = (
-            self._settings._target_.rpartition(".")[2] if self._settings else "BasicLauncher"
-        )
+    """`kind` is the class that `hydra.launcher._target_` names, or None if the user chose none."""
+
+    kind: str | None
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        if self.kind == "JoblibLauncher":
+            N_JOBS.check("hydra.launcher.n_jobs", self.settings["n_jobs"])
+            if self.settings["timeout"] is not None:
+                raise SettingError("hydra.launcher.timeout is not allowed: it would be ignored.")
 
     @property
-    def is_in_process(self) -> bool:
-        return self.kind == "BasicLauncher"
+    def is_plugin(self) -> bool:
+        """Whether Hydra's plugin starts the jobs, as it does for submitit."""
+        return self.kind not in (None, "BasicLauncher", "JoblibLauncher")
 
-    @property
-    def is_remote(self) -> bool:
-        return self.kind == "SlurmLauncher"
+    def workers(self, jobs: list[Job]) -> int:
+        """How many of these jobs run at once. A plugin gets them all."""
+        if self.kind == "JoblibLauncher":
+            asked = self.settings["n_jobs"]
+            most = asked if asked > 0 else usable_cores() + 1 + asked
+        else:
+            most = len(jobs) if self.is_plugin else 1 if self.kind else _gpu_workers(jobs)
+        return max(1, min(most, len(jobs)))
 
-    def _compose(self, defaults: list[str]) -> DictConfig:
-        with setting_errors():
-            overrides = [*defaults, *self._overrides]
-            return self._loader.load_configuration("config", overrides, RunMode.MULTIRUN)
-
-    def _threads(self, jobs: int) -> int | None:
-        """The cores shared among the jobs that run at once on this machine."""
-        if self.kind not in ("JoblibLauncher", "LocalLauncher"):
-            return None
-        workers = self._settings.get("n_jobs", jobs) if self._settings else jobs
-        workers = usable_cores() + 1 + workers if workers < 0 else workers
-        return max(1, usable_cores() // max(1, min(workers, jobs)))
-
-    def run(self, jobs: list[list[Task]], cache: CommandCache, show: bool) -> list[Failure]:
-        if not jobs:
-            return []
-        if self.is_in_process:
-            return self._here(jobs, cache, show)
+    def run(self, jobs: list[Job], cache: CommandCache, logs: Path) -> Generator[Event, None, None]:
+        """What happens to the jobs, as it happens. Closing it stops the workers."""
+        workers = self.workers(jobs)
+        if not jobs or (workers == 1 and not self.is_plugin):
+            yield from _here(jobs, cache)
+            return
+        jobs = longest_first(jobs, cache)
         # The workers read the data for themselves.
         cache.clear()
         return_freed_memory()
-        return self._away(jobs)
-
-    def _here(self, jobs: list[list[Task]], cache: CommandCache, show: bool) -> list[Failure]:
-        failures, start = [], time.monotonic()
-        for number, tasks in enumerate(jobs, 1):
-            if len(jobs) > 1:
-                minutes, left = (time.monotonic() - start) / 60, len(jobs) - number + 1
-                guess = f", about {minutes / (number - 1) * left:.0f} left" if number > 3 else ""
-                position = f"job {number}/{len(jobs)}, {minutes:.0f} min{guess}"
-                print(f"[{position}] {_describe(tasks)}", flush=True)
-            failures += run_job(tasks, cache, tasks[0].run.device, show)
-        return failures
-
-    def _away(self, jobs: list[list[Task]]) -> list[Failure]:
-        sweep_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        defaults = SUBMITIT_DEFAULTS if self.kind in ("LocalLauncher", "SlurmLauncher") else {}
-        defaults = defaults | (SLURM_DEFAULTS if self.is_remote else {})
-        logs = str(jobs[0][0].run.output_dir / "logs" / sweep_id).replace("'", "\\'")
-        config = self._compose(
-            [
-                f"hydra.sweep.dir='{logs}'",
-                "hydra/job_logging=stdout",
-                "hydra.hydra_logging.root.level=WARNING",
-                *(f"hydra.launcher.{key}={value}" for key, value in defaults.items()),
-            ]
-        )
-        worker = Worker(jobs, Path.cwd(), list(sys.path), self._threads(len(jobs)), sweep_id)
-        context = HydraContext(config_loader=self._loader, callbacks=Callbacks(config))
-        launcher = Plugins.instance().instantiate_launcher(context, worker, config)
-        print(
-            f"Launching {len(jobs)} jobs with {self.kind}; logs in {config.hydra.sweep.dir}",
-            flush=True,
-        )
-        try:
-            returned = launcher.launch([[f"+job={number}"] for number in range(len(jobs))], 0)
-        except Exception as error:  # A worker was killed, or the cluster refused the jobs.
-            return _unfinished([task for tasks in jobs for task in tasks], error)
-        failures: list[Failure] = []
-        for tasks, result in zip(jobs, returned, strict=True):
-            completed = result.status == JobStatus.COMPLETED
-            failures += (
-                result.return_value if completed else _unfinished(tasks, result._return_value)
-            )
-        return failures
-
-
-def _unfinished(tasks: list[Task], error: Exception) -> list[Failure]:
-    failures = []
-    for task in tasks:
-        records = Records(task.run.output_dir)
-        if not records.done.read(task.record_name):
-            known = records.failed.read(task.record_name)
-            failures.append(
-                Failure(task.run.describe(), known["cause"] if known else cause_of(error))
-            )
-    return failures
+        for task in (task for job in jobs for task in job):
+            # If its process is lost, an earlier command's cause must not be taken for this one's.
+            Records(task.run.output_dir).failed.remove(task.record_name)
+        if self.is_plugin:
+            threads = threads_each(workers) if self.kind == "LocalLauncher" else None
+            yield from run_by_plugin(jobs, self.settings, logs, threads)
+        elif self.kind:
+            yield from run_in_workers(jobs, workers)
+        else:
+            yield from _sharing_gpus(jobs, workers, cache)

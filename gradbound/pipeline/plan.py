@@ -1,15 +1,15 @@
 """Which runs are stored and which are left, grouped into jobs that share their data and draws."""
 
-from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from gradbound.config.differences import told_apart
 from gradbound.errors import DataError, ModelError
 from gradbound.pipeline.execute import Identity, heading, identify, stages_of
 from gradbound.pipeline.inputs import CommandCache, RunInputs
 from gradbound.pipeline.run import Run
 from gradbound.pipeline.training import training_stage
-from gradbound.report.terminal import aligned
 from gradbound.store.files import digest
 from gradbound.store.records import FailedRun, Record, Records
 from gradbound.store.stages import Stage, Store
@@ -17,29 +17,57 @@ from gradbound.store.stages import Stage, Store
 
 @dataclass(frozen=True)
 class Task:
+    """A run with the name of its record. `description` tells it from the command's other runs."""
+
     run: Run
     record_name: str
+    description: str
     repairs: bool = False
+
+
+# The runs of one data set, model and seed, which share their data and draws.
+Job = list[Task]
+
+
+@dataclass(frozen=True)
+class Started:
+    """A job has begun. With `again`, it ran out of memory beside others and now runs alone."""
+
+    job: Job
+    again: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run with its stored record."""
+
+    task: Task
+    record: Record
 
 
 @dataclass(frozen=True)
 class Failure:
-    description: str
+    """A run that gave no result."""
+
+    task: Task
     cause: str
 
     def record(self) -> FailedRun:
         """As it is stored."""
-        return {"description": self.description, "cause": self.cause}
+        return {"description": self.task.description, "cause": self.cause}
 
 
 @dataclass
 class Plan:
-    stored: list[tuple[Run, Record]] = field(default_factory=list)
+    """Each distinct run of a command, by its state. `trainings` are the keys of models to train."""
+
+    stored: list[Finished] = field(default_factory=list)
     to_do: list[Task] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     trainings: set[str] = field(default_factory=set)
 
-    def jobs(self) -> list[list[Task]]:
+    def jobs(self) -> list[Job]:
+        """The runs to do, in the order of the command."""
         grouped = defaultdict(list)
         for task in self.to_do:
             run = task.run
@@ -47,33 +75,20 @@ class Plan:
             grouped[digest([shared, str(run.output_dir), str(run.data_dir)])].append(task)
         return list(grouped.values())
 
-    def __str__(self) -> str:
-        def label(run: Run) -> tuple[str, str]:
-            return run.labels.experiment or "-", run.labels.reading.name
-
-        stored = Counter(label(run) for run, _ in self.stored)
-        to_do = Counter(label(task.run) for task in self.to_do)
-        rows = [[*key, str(to_do[key]), str(stored[key])] for key in sorted(stored | to_do)]
-        table = aligned([["experiment", "reading", "to do", "stored"], *rows])
-        summary = (
-            f"Plan: {len(self.to_do)} runs to do in {len(self.jobs())} jobs, "
-            f"with {len(self.trainings)} models to train; {len(self.stored)} runs already stored."
-        )
-        return "\n".join([summary, *(table if len(rows) > 1 else [])])
-
 
 def _identified(
     runs: list[Run], cache: CommandCache, plan: Plan, remember: bool
-) -> list[tuple[RunInputs, Identity]]:
+) -> list[tuple[Task, Identity]]:
     """Each distinct run once. One whose data or model cannot be loaded fails here, on its own."""
-    distinct: dict[tuple[Path, str], tuple[RunInputs, Identity]] = {}
-    for run in runs:
-        inputs, failed = RunInputs(run, cache), Records(run.output_dir).failed
+    distinct: dict[tuple[Path, str], tuple[Task, Identity]] = {}
+    descriptions = told_apart([(run.describe(), run.labels.profile, run.config()) for run in runs])
+    for run, description in zip(runs, descriptions, strict=True):
+        failed = Records(run.output_dir).failed
         unloadable = "unloadable-" + digest([run.describe(), run.config()])[:16]
         try:
-            identity = identify(inputs)
+            identity = identify(RunInputs(run, cache))
         except (DataError, ModelError) as error:
-            plan.failures.append(Failure(run.describe(), str(error)))
+            plan.failures.append(Failure(Task(run, unloadable, description), str(error)))
             if remember:
                 failed.write(unloadable, plan.failures[-1].record())
             continue
@@ -83,7 +98,7 @@ def _identified(
         if key not in distinct or len(run.labels.reduced) < len(
             distinct[key][0].run.labels.reduced
         ):
-            distinct[key] = inputs, identity
+            distinct[key] = Task(run, identity.record_name, description), identity
     return list(distinct.values())
 
 
@@ -99,14 +114,14 @@ def make_plan(runs: list[Run], cache: CommandCache, remember: bool = True) -> Pl
             damaged[path] = path.exists() and store.load(stage) is None
         return damaged[path]
 
-    for inputs, identity in _identified(runs, cache, plan, remember):
-        run, name = inputs.run, identity.record_name
+    for task, identity in _identified(runs, cache, plan, remember):
+        run, name, inputs = task.run, task.record_name, RunInputs(task.run, cache)
         records, store = Records(run.output_dir), Store(run.output_dir)
         record = records.done.read(name)
         if record and not any(is_damaged(store, stage) for stage in stages_of(inputs)):
-            plan.stored.append((run, record))
+            plan.stored.append(Finished(task, record))
             continue
-        plan.to_do.append(Task(run, name, repairs=record is not None))
+        plan.to_do.append(replace(task, repairs=record is not None))
         if remember and not records.planned.read(name):
             records.planned.write(name, heading(inputs, identity))
         if run.train and not store.path(training_stage(inputs)).exists():

@@ -1,8 +1,10 @@
-"""From a composed config to checked runs."""
+"""From a resolved config to checked runs."""
 
 import logging
 import os
 import re
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,10 @@ from gradbound.checks import (
     Rule,
     conf_defaults,
     one_of,
-    refuse_unknown,
     some,
 )
-from gradbound.config.labels import Labels
+from gradbound.config.expand import Config
+from gradbound.config.keys import GROUPS, Settings
 from gradbound.config.settings import PriorSettings, TrainSettings
 from gradbound.data.sources import check_options
 from gradbound.errors import SettingError
@@ -31,13 +33,10 @@ from gradbound.models.spec import ModelSpec
 from gradbound.pipeline.run import DataSpec, Run
 from gradbound.posteriors.kind import Posterior
 from gradbound.posteriors.registry import POSTERIORS
+from gradbound.targets import locate
 
 log = logging.getLogger(__name__)
 
-KEYS = (
-    *("dataset", "model", "prior", "train", "posterior"),
-    *("seed", "lam", "delta", "loss", "bounds", "device", "output_dir", "data_dir"),
-)
 LAM = some(POSITIVE | one_of("m", "sqrt_m", "grid"))
 DEVICE = Rule(
     "auto, cpu, cuda or cuda:N",
@@ -52,30 +51,30 @@ def default_data_dir() -> Path:
     return Path(os.environ.get("GRADBOUND_DATA") or cache / "gradbound")
 
 
-def checked_device(device: Any) -> str:
+def checked_device(device: object) -> str:
     """A device that this machine has, with "auto" decided."""
     if DEVICE.check("device", device) == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if device != "cpu" and int(device.partition(":")[2] or 0) >= count:
+    if device != "cpu" and int(str(device).partition(":")[2] or 0) >= count:
         raise SettingError(f"device={device} is not allowed: {count} GPUs found. Use cpu or auto.")
     return str(device)
 
 
-def _section(config: dict[str, Any], key: str) -> tuple[str, dict[str, Any] | None]:
-    values = dict(config[key] or {"name": "none"})
+def _section(config: Settings, key: str) -> tuple[str, Settings | None]:
+    values = dict(config.get(key) or {"name": "none"})
     name = values.pop("name", key)
     return name, None if name == "none" else values
 
 
-def _priors(values: dict[str, Any]) -> list[PriorSettings]:
+def _priors(values: Settings) -> list[PriorSettings]:
     variances = some(POSITIVE).check("prior.variance", values.get("variance"))
     if values.get("distribution", "gaussian") != "gaussian":
         variances = (None,)
     return [PriorSettings.from_mapping(values | {"variance": v}, "prior.") for v in variances]
 
 
-def _posterior(config: dict[str, Any], trains: bool, has_variance: bool) -> Posterior[Any] | None:
+def _posterior(config: Settings, trains: bool, has_variance: bool) -> Posterior[Any] | None:
     name, values = _section(config, "posterior")
     if values is None:
         return None
@@ -87,7 +86,7 @@ def _posterior(config: dict[str, Any], trains: bool, has_variance: bool) -> Post
     return None if lacking else posterior
 
 
-def data_spec(values: dict[str, Any], needs_iid_sample: bool) -> DataSpec:
+def data_spec(values: Settings, needs_iid_sample: bool) -> DataSpec:
     """The `dataset` group, checked."""
     options = dict(values)
     source = options.pop("source", "custom")
@@ -100,9 +99,33 @@ def data_spec(values: dict[str, Any], needs_iid_sample: bool) -> DataSpec:
     return DataSpec(name, source, standardise, check_options(source, options))
 
 
-def runs_from(config: dict[str, Any], labels: Labels, gpus_elsewhere: bool = False) -> list[Run]:
+def _function_name(key: str, ours: Collection[str]) -> Rule:
+    """One of our names, or the dotted name of a function, which is imported at once."""
+
+    def imported(name: str) -> str:
+        locate(name, key)
+        return name
+
+    return one_of(*ours) | Rule(
+        "the dotted name of your own function",
+        lambda value: isinstance(value, str) and "." in value,
+        imported,
+    )
+
+
+def _labelled(run: Run, case: Config) -> Run:
+    """A setting of a group that the run leaves out departs from nothing."""
+    idle = tuple(f"{group}." for group in GROUPS if getattr(run, group) is None)
+    reduced = {key: pair for key, pair in case.labels.reduced.items() if not key.startswith(idle)}
+    variance = run.prior and run.prior.variance
+    if variance and case.variances is not None and variance not in case.variances:
+        reduced["prior.variance"] = (variance, case.variances)
+    return replace(run, labels=replace(case.labels, reduced=reduced))
+
+
+def runs_from(case: Config, gpus_elsewhere: bool = False) -> list[Run]:
     """One run for each seed and variance. With `gpus_elsewhere`, the job checks its own device."""
-    refuse_unknown(config, KEYS)
+    config, labels = case.settings, case.labels
     (_, prior_values), (_, train_values) = _section(config, "prior"), _section(config, "train")
     train = None if train_values is None else TrainSettings.from_mapping(train_values, "train.")
     priors = [] if prior_values is None else _priors(prior_values)
@@ -118,8 +141,8 @@ def runs_from(config: dict[str, Any], labels: Labels, gpus_elsewhere: bool = Fal
         "posterior": posterior,
         "lam": LAM.check("lam", config["lam"]),
         "delta": PROBABILITY.check("delta", config["delta"]),
-        "loss": one_of(*LOSSES).check("loss", config["loss"]),
-        "bounds": (some(one_of(*BOUNDS)) | NULL).check("bounds", config["bounds"]),
+        "loss": _function_name("loss", LOSSES).check("loss", config["loss"]),
+        "bounds": (some(_function_name("bounds", BOUNDS)) | NULL).check("bounds", config["bounds"]),
         "device": DEVICE.check("device", config["device"])
         if gpus_elsewhere
         else checked_device(config["device"]),
@@ -131,4 +154,5 @@ def runs_from(config: dict[str, Any], labels: Labels, gpus_elsewhere: bool = Fal
     if not (priors or train or posterior):
         return []
     each_prior: list[PriorSettings | None] = [*priors] or [None]
-    return [Run(seed=seed, prior=prior, **common) for seed in seeds for prior in each_prior]
+    runs = [Run(seed=seed, prior=prior, **common) for seed in seeds for prior in each_prior]
+    return [_labelled(run, case) for run in runs]

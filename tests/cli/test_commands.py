@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 
@@ -11,13 +12,15 @@ from helpers import ROOT, TINY, forbid_networks, stored
 import gradbound
 from gradbound import models
 from gradbound.cli import report, run, status
-from gradbound.config.composer import Composer
 from gradbound.config.expand import Expander
-from gradbound.config.overrides import parse_command_line
+from gradbound.errors import ModelError
+from gradbound.pipeline import job
+from gradbound.pipeline.resolve import runs_from
 
 CONFIGS = sorted((path.parent.name, path.stem) for path in (ROOT / "conf").glob("*/*.yaml"))
 REQUIRED = {
     ("dataset", "npz"): ["dataset.path=a"],
+    ("dataset", "csv"): ["dataset.path=a", "dataset.label=b"],
     ("dataset", "folder"): ["dataset.path=a"],
     ("dataset", "custom"): ["dataset._target_=torch.utils.data.TensorDataset"],
     ("model", "custom"): ["model._target_=torch.nn.Identity"],
@@ -35,9 +38,10 @@ NO_MODEL = [argument for argument in TINY if not argument.startswith("model")]
 
 
 def expanded(*arguments):
-    with Composer.open(None) as composer:
-        command = parse_command_line(["profile=paper", *arguments], composer, multirun=True)
-        return Expander(composer, command, gpus_elsewhere=False).runs()
+    expander = Expander(arguments, multirun=True)
+    return [
+        run for config in expander.configs("paper") for run in runs_from(expander.resolved(config))
+    ]
 
 
 @pytest.mark.parametrize(("group", "name"), CONFIGS)
@@ -149,6 +153,14 @@ def test_huge_values_are_shown_as_logarithms(gradbound_cli, out):
         (["device=cuda:64"], "device=cuda:64 is not allowed"),
         (["hydra/launcher=slurm"], "submitit_slurm"),
         (["depth"], "key=value"),
+        (["loss=hing"], "one of nll, hinge"),
+        (["loss=nowhere.f"], "'nowhere.f' cannot be imported"),
+        (["bounds=[alquier,math.pi]"], "'math.pi' is not a class or a function"),
+        (["prior.draws=1e9"], "from 1 to 1000000"),
+        (["train.epochs=1e9"], "from 0 to 100000"),
+        (["prior=none", "train=none"], "Nothing to run"),
+        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=0"], "n_jobs=0 is not allowed"),
+        (["hydra/launcher=joblib", "hydra.launcher.timeout=5"], "would be ignored"),
         (["+hydra.sweeper.params.seed=1"], "sweep with -m"),
     ],
 )
@@ -262,3 +274,51 @@ def test_a_certificate_says_that_it_does_not_take_delta(gradbound_cli, caplog):
     assert "takes posterior.delta" in printed + caplog.text
     caplog.clear()
     assert "no effect" not in gradbound_cli("experiment=certify", "--plan") + caplog.text
+
+
+def test_own_functions_are_taken_by_dotted_name():
+    (found,) = expanded("loss=math.hypot", "bounds=[alquier,math.dist]")
+    assert (found.loss, found.bounds) == ("math.hypot", ("alquier", "math.dist"))
+
+
+def test_runs_are_named_by_the_settings_in_which_they_differ(
+    gradbound_cli, out, monkeypatch, capsys
+):
+    def execute(inputs, store, real=job.execute):
+        if inputs.run.prior.split == "train":
+            raise ModelError("no luck")
+        return real(inputs, store)
+
+    monkeypatch.setattr(job, "execute", execute)
+    sweep = ["-m", "train=none", "model.width=3,4", "prior.split=test,train"]
+    printed = gradbound_cli(*sweep, status=1)
+    name = "stated gaussian_mixture mlp depth=3 variance=0.01 seed=0 model.width={} prior.split={}"
+    assert "] 2 runs of mlp on gaussian_mixture, seed 0, model.width=4\n" in printed
+    assert f"{name.format(3, 'test')}  [run " in printed
+    assert f"{name.format(3, 'train')}\n  {name.format(4, 'train')}\n    error: no luck" in printed
+    assert status.main([f"output_dir={out}", "--all"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        *(f"  done      {name.format(width, 'test')}" for width in (3, 4)),
+        *(f"  failed    {name.format(width, 'train')}: no luck" for width in (3, 4)),
+    ]
+
+
+def test_runs_that_cannot_start_are_told_apart_too(gradbound_cli, out, capsys):
+    printed = gradbound_cli("-m", "dataset=npz", "dataset.path=a.npz,b.npz", base=[], status=1)
+    status.main([f"output_dir={out}"])
+    for text in (printed, capsys.readouterr().out):
+        assert len(set(re.findall(r"seed=0 dataset.path=\S+([ab]).npz", text))) == 2
+
+
+def test_questions_are_answered_without_torch(gradbound_cli, out):
+    gradbound_cli("train=none")
+    code = f"""
+import sys
+from gradbound.cli import run, status
+assert run.main(["--cfg", "job", "--resolve", "experiment=certify"]) == 0
+assert run.main(["train.epoch=3"]) == run.main(["train=none", "train.epoch=3"]) == 2
+assert run.main(["model=resnet"]) == 2
+assert status.main(["output_dir={out}", "--all"]) == 0
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,31 +1,177 @@
 import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import TINY
 
-from gradbound.config.composer import Composer
-from gradbound.pipeline import launch
+from gradbound.cli import machine, status
+from gradbound.config.expand import Expander
+from gradbound.pipeline import cluster, launch, workers
+from gradbound.pipeline.cost import longest_first
+from gradbound.pipeline.inputs import CommandCache
+from gradbound.pipeline.plan import Failure, Finished, Started, make_plan
+from gradbound.pipeline.resolve import runs_from
+
+NO_MODEL = [argument for argument in TINY if not argument.startswith("model")]
+# In a worker, it notes its process and then does what `role` says.
+MISBEHAVING = """
+import multiprocessing, os, pathlib, signal, time
+from torch import nn
+def net(role):
+    if multiprocessing.parent_process():
+        pathlib.Path(f"{role}.pid").write_text(str(os.getpid()))
+        while role == "dies" and not os.path.exists("waits.pid"):
+            time.sleep(0.05)
+        if role == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        while role == "waits" and not os.path.exists("follows.pid") or role.startswith("hangs"):
+            time.sleep(0.05)
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
+"""
+
+
+def pretend_gpus(monkeypatch, gigabytes, cores=16):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gigabytes))
+    properties = [SimpleNamespace(total_memory=size * 2**30) for size in gigabytes]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
+    monkeypatch.setattr(launch, "usable_cores", lambda: cores)
+
+
+def launcher_of(*arguments):
+    expander = Expander(arguments)
+    whole = expander.with_hydra(expander.configs("paper")[0])
+    settings = machine.launcher_settings(expander.composer, whole)
+    return launch.Launcher(machine.launcher_kind(expander.composer), settings)
+
+
+def jobs_on(device, count):
+    return [[SimpleNamespace(run=SimpleNamespace(device=device))]] * count
+
+
+def planned(*arguments):
+    expander, cache = Expander([*TINY, *arguments], multirun=True), CommandCache()
+    configs = map(expander.resolved, expander.configs("paper"))
+    runs = [run for config in configs for run in runs_from(config)]
+    return make_plan(runs, cache, remember=False).jobs(), cache
 
 
 def test_jobs_spread_over_the_gpus(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    pretend_gpus(monkeypatch, [80, 80])
     with contextlib.ExitStack() as running:
         claimed = [
-            running.enter_context(launch.claimed_device("auto", tmp_path.name)) for _ in range(3)
+            running.enter_context(cluster.claimed_device("auto", tmp_path.name)) for _ in range(3)
         ]
     assert claimed == ["cuda:0", "cuda:1", "cuda:0"]
-    with launch.claimed_device("cuda", tmp_path.name) as device:
+    with cluster.claimed_device("cuda", tmp_path.name) as device:
         assert device == "cuda:0"
+    assert [workers.device_of_slot(device, 1) for device in ("cuda:0", "cpu")] == ["cuda:0", "cpu"]
 
 
 @pytest.mark.parametrize(
-    ("workers", "jobs", "threads"), [(-1, 99, 1), (4, 99, 4), (8, 2, 8), (32, 99, 1)]
+    ("gigabytes", "cores", "device", "jobs", "expected"),
+    [
+        ([80], 16, "cuda", 99, 4),
+        ([80, 24], 16, "cuda", 99, 4),
+        ([80, 24], 16, "cuda:1", 99, 2),
+        ([80] * 8, 16, "cuda", 99, 16),
+        ([80], 16, "cuda", 3, 3),
+        ([8], 16, "cuda", 99, 1),
+        ([80], 16, "cpu", 99, 1),
+    ],
 )
-def test_parallel_jobs_share_the_cores(workers, jobs, threads, monkeypatch):
-    monkeypatch.setattr(launch, "usable_cores", lambda: 16)
-    with Composer.open(None):
-        launcher = launch.Launcher(
-            ["hydra/launcher=joblib", f"hydra.launcher.n_jobs={workers}"], None
-        )
-    assert launcher._threads(jobs) == threads
+def test_a_gpu_runs_several_jobs_by_default(gigabytes, cores, device, jobs, expected, monkeypatch):
+    pretend_gpus(monkeypatch, gigabytes, cores)
+    assert launch.Launcher(None, {}).workers(jobs_on(device, jobs)) == expected
+
+
+def test_only_a_chosen_launcher_replaces_that_default(monkeypatch):
+    pretend_gpus(monkeypatch, [80])
+    chosen = ([], ["hydra/launcher=basic"], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=7"])
+    assert [launcher_of(*each).workers(jobs_on("cuda", 99)) for each in chosen] == [4, 1, 7]
+
+
+@pytest.mark.parametrize(
+    ("n_jobs", "jobs", "threads"), [(-1, 99, 1), (4, 99, 4), (8, 2, 8), (32, 99, 1)]
+)
+def test_parallel_jobs_share_the_cores(n_jobs, jobs, threads, monkeypatch):
+    for module in (launch, workers):
+        monkeypatch.setattr(module, "usable_cores", lambda: 16)
+    launcher = launch.Launcher("JoblibLauncher", {"n_jobs": n_jobs, "timeout": None})
+    assert workers.threads_each(launcher.workers(jobs_on("cpu", jobs))) == threads
+
+
+def test_slurm_jobs_get_a_day_and_are_requeued_unless_the_user_says_otherwise():
+    slurm = "hydra/launcher=submitit_slurm"
+    for more, minutes in (([], 1440), (["hydra.launcher.timeout_min=60"], 60)):
+        settings = launcher_of(slurm, *more).settings
+        assert (settings["timeout_min"], settings["max_num_timeout"]) == (minutes, 20)
+
+
+def test_the_longest_job_comes_first():
+    jobs, cache = planned("model=mlp,cnn", "model.width=4,8")
+    order = [
+        (j[0].run.model.name, j[0].run.model.arguments["width"]) for j in longest_first(jobs, cache)
+    ]
+    assert order == [("cnn", 8), ("cnn", 4), ("mlp", 8), ("mlp", 4)]
+    short, long = planned("train.epochs=1")[0] + planned("train.epochs=50")[0]
+    assert longest_first([short, long], cache) == [long, short]
+
+
+def test_a_run_that_finds_no_memory_on_a_shared_gpu_runs_alone_at_the_end(monkeypatch):
+    def crowded(jobs, count):
+        assert count == 2 and [job[0].run.model.arguments["width"] for job in jobs] == [8, 4]
+        yield Failure(jobs[0][0], "OutOfMemoryError: CUDA out of memory.")
+        yield Failure(jobs[1][0], "no luck")
+
+    jobs, cache = planned("train=none", "model.width=4,8")
+    monkeypatch.setattr(launch, "_gpu_workers", lambda jobs: 2)
+    monkeypatch.setattr(launch, "run_in_workers", crowded)
+    failure, started, finished = launch.Launcher(None, {}).run(jobs, cache, Path())
+    assert (failure, started) == (Failure(jobs[0][0], "no luck"), Started(jobs[1], again=True))
+    assert isinstance(finished, Finished) and finished.task == jobs[1][0]
+
+
+def misbehaving(roles, tmp_path):
+    (tmp_path / "misbehaving.py").write_text(MISBEHAVING)
+    model = ["model=custom", "model._target_=misbehaving.net", f"model.role={roles}"]
+    return ["-m", *model, "train=none", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+
+
+def test_a_killed_worker_fails_only_its_own_job(gradbound_cli, out, tmp_path, capsys):
+    printed = gradbound_cli(*misbehaving("waits,dies,follows", tmp_path), base=NO_MODEL, status=1)
+    assert (
+        "model.role=dies\n    error: The job's process was killed or crashed (SIGKILL)" in printed
+    )
+    status.main([f"output_dir={out}"])
+    assert "2 done, 0 diverged, 1 failed, 0 missing" in capsys.readouterr().out
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_sigterm_stops_the_workers(out, tmp_path):
+    code = "import sys; from gradbound.cli.run import main; sys.exit(main())"
+    arguments = [*NO_MODEL, *misbehaving("hangs_1,hangs_2", tmp_path), f"output_dir={out}"]
+    with subprocess.Popen([sys.executable, "-c", code, *arguments]) as command:
+        pids = []
+        while len(pids) < 2 and command.poll() is None:
+            time.sleep(0.1)
+            pids = list(filter(None, map(Path.read_text, tmp_path.glob("*.pid"))))
+        command.send_signal(signal.SIGTERM)
+    left = [pid for pid in pids if is_running(pid)]
+    for pid in left:
+        os.kill(int(pid), signal.SIGKILL)
+    assert (command.returncode, len(pids), left) == (143, 2, [])
