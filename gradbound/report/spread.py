@@ -18,6 +18,13 @@ def short_number(value: float, digits: int) -> str:
     return f"{value:.{digits}g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
+def short_power(log10_value: float, digits: int) -> str:
+    """Ten to this power, which is written as a power where it is beyond float64."""
+    if abs(log10_value) < 300 or log10_value == -math.inf:
+        return short_number(float(f"{10**log10_value:.{digits}g}"), max(digits, 4))
+    return f"10^({short_number(log10_value, digits)})"
+
+
 def _mean_and_std(mean: float, std: float | None) -> str:
     return short_number(mean, 4) + ("" if std is None else f" ± {short_number(std, 2)}")
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from gradbound.bounds.logspace import LOG_10, format_log10, log
-from gradbound.report.spread import Spread
+from gradbound.bounds.logspace import LOG_10, log
+from gradbound.report.spread import Spread, short_power
 
 TOLERANCE = 0.2
 RULE = (
@@ -90,7 +90,7 @@ class Band:
         return Band(self.low - other.high, self.mean - other.mean, self.high - other.low)
 
     def __str__(self) -> str:
-        return format_log10(self.mean, 3)
+        return short_power(self.mean, 3)
 
 
 def _decided(holds: bool, fails: bool) -> Outcome:

@@ -15,7 +15,7 @@ from gradbound.report.paper.tables import in_printed_order
 from gradbound.report.paper.verdicts import CLAIMS, Judgement, Test, judge, tally, under
 from gradbound.report.results import result_rows
 from gradbound.report.runs import HARMLESS, SeedGroup, StoredRuns, numbers
-from gradbound.report.spread import Spread, short_number
+from gradbound.report.spread import Spread, short_power
 from gradbound.report.text import listing
 
 # Sentences on what was found, from the runs and the finding's tested claims.
@@ -190,12 +190,17 @@ def balance(runs: StoredRuns, tested: list[Judgement]) -> Iterator[str]:
 @finding("Under the prior the average loss is small, and the largest is much larger.", "figure_1")
 def loss(runs: StoredRuns, tested: list[Judgement]) -> Iterator[str]:
     """Theorem 3.6's assumption."""
-    if spans := _stated(_of(tested, prior_claims.average_loss_is_bounded), _stated_text):
-        limit = prior_claims.LOSS_LIMIT
+    bounded, limit = _of(tested, prior_claims.average_loss_is_bounded), prior_claims.LOSS_LIMIT
+    if bounded:
         yield (
-            f"Up to a prior variance of {limit['up_to']}, the average loss is {spans}; "
-            f"the paper has at most {limit['value']}."
+            f"Up to a prior variance of {limit['up_to']}, the paper has an average loss of at "
+            f"most about {limit['value']}."
         )
+    for j in bounded:
+        yield f"On {_dataset(j)} we get {_values(j)}."
+    for name, reading in runs.conventions.items():
+        if reading["variance_axis"] == "std" and any(name in j.tested for j in bounded):
+            yield f"Under {name}, {limit['up_to']} is read as a standard deviation."
     largest = _of(tested, prior_claims.largest_loss_is_much_larger)
     if ratios := _stated(largest, lambda j: f"{_stated_text(j)} the average"):
         yield f"The largest loss is {ratios}."
@@ -278,19 +283,12 @@ def resnet_complexity(runs: StoredRuns, tested: list[Judgement]) -> Iterator[str
     yield f"Of the {len(cells)} printed values, {_agreeing(cells)}."
     for reading in dict.fromkeys(name for j in cells for name in j.tested):
         values = [
-            f"{_rough(j.tested[reading].rests_on[0].spread)} for "
+            f"{short_power(j.tested[reading].rests_on[0].spread.log10_mean, 2)} for "
             + RESNETS[str(j.claim.case["model"])]
             for j in cells
             if reading in j.tested
         ]
         yield f"{under(reading).capitalize()}, C is {listing(values)}."
-
-
-def _rough(spread: Spread) -> str:
-    log10_mean = spread.log10_mean
-    if log10_mean < 300:
-        return short_number(float(f"{spread.mean:.2g}"), 5)
-    return f"10^({short_number(log10_mean, 2)})"
 
 
 def _early_epochs(group: SeedGroup) -> str | None:

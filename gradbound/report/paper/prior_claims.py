@@ -18,9 +18,9 @@ from gradbound.report.paper.comparison import (
     printed,
 )
 from gradbound.report.paper.quantities import NAMES, OURS, Measured, balance_value, measured
-from gradbound.report.paper.verdicts import Case, Evidence, Trial, claim
+from gradbound.report.paper.verdicts import ClaimCase, Observation, Trial, claim
 from gradbound.report.runs import STAGES, SeedGroup, distinct, matching
-from gradbound.report.spread import Spread
+from gradbound.report.spread import Spread, short_power
 from gradbound.report.text import listing
 
 DATASETS = ("mnist", "cifar10")
@@ -33,9 +33,11 @@ LOSS_LIMIT, LOSS_LEVEL = printed("figure_1", "loss_at_most"), printed("figure_1"
 ByVariance = dict[float | None, list[Measured]]
 
 
-def on_each_dataset(wording: str, value: str = "yes", kind: str = "") -> list[Case]:
+def on_each_dataset(wording: str, value: str = "yes", kind: str = "") -> list[ClaimCase]:
     """The same claim for MNIST and for CIFAR-10."""
-    return [Case(f"{NAMES[name]}: {wording}", {"dataset": name}, value, kind) for name in DATASETS]
+    return [
+        ClaimCase(f"{NAMES[name]}: {wording}", {"dataset": name}, value, kind) for name in DATASETS
+    ]
 
 
 def _balances(trial: Trial, quantity: str, datasets: list[str]) -> list[Measured]:
@@ -50,23 +52,23 @@ def _balances(trial: Trial, quantity: str, datasets: list[str]) -> list[Measured
     return nets if len(nets) >= NETS * len(datasets) else []
 
 
-@claim("4", "balance", [Case("Labels are balanced: largest std", {}, BALANCE["largest_std"])])
-def label_std(trial: Trial) -> Evidence | None:
+@claim("4", "balance", [ClaimCase("Labels are balanced: largest std", {}, BALANCE["largest_std"])])
+def label_std(trial: Trial) -> Observation | None:
     """Over ten nets on two data sets, the largest std over labels of the class's mean loss."""
     if not (nets := _balances(trial, "label_std", ["cifar10", "cifar100"])):
         return None
     outcome = all_of(at_most(net.band, trial.printed) for net in nets)
-    return Evidence(f"{max(net.spread.mean for net in nets):.3g}", outcome, nets)
+    return Observation(f"{max(net.spread.mean for net in nets):.3g}", outcome, nets)
 
 
-@claim("4", "balance", [Case("Mean loss over labels, CIFAR-100", {}, BALANCE["mean"])])
-def label_mean(trial: Trial) -> Evidence | None:
+@claim("4", "balance", [ClaimCase("Mean loss over labels, CIFAR-100", {}, BALANCE["mean"])])
+def label_mean(trial: Trial) -> Observation | None:
     """The mean over the ten nets, for each seed that they all have."""
     if not (nets := _balances(trial, "label_mean", ["cifar100"])):
         return None
     seeds = zip(*(net.spread.log10_values for net in nets), strict=False)
     mean = Spread(tuple(Spread(values).log10_mean for values in seeds))
-    return Evidence(f"{mean.mean:.4g}", agrees(Band.of(mean), trial.printed), nets)
+    return Observation(f"{mean.mean:.4g}", agrees(Band.of(mean), trial.printed), nets)
 
 
 def _by_variance(
@@ -114,20 +116,20 @@ def _where(outcomes: dict[float | None, Outcome]) -> str:
 
 def _over_variances(
     text: str, outcomes: dict[float | None, Outcome], found: ByVariance
-) -> Evidence:
+) -> Observation:
     """For a claim that names no variance, and so may hold at some and fail at others."""
     where, values = _where(outcomes), set(outcomes.values())
     outcome = Outcome.UNCLEAR if Outcome.UNCLEAR in values else all_of(values)
-    return Evidence(text, Outcome.IN_PART if where else outcome, _flat(found), where)
+    return Observation(text, Outcome.IN_PART if where else outcome, _flat(found), where)
 
 
-def _average_loss(found: ByVariance, test: Callable[[Band], Outcome]) -> Evidence | None:
+def _average_loss(found: ByVariance, test: Callable[[Band], Outcome]) -> Observation | None:
     if not found:
         return None
     outcomes = {v: all_of(test(net.band) for net in depths) for v, depths in found.items()}
-    losses = [net.spread.mean for net in _flat(found)]
-    text = f"{min(losses):.3g} to {max(losses):.3g}"
-    return Evidence(text, all_of(outcomes.values()), _flat(found), _where(outcomes))
+    losses = [net.spread.log10_mean for net in _flat(found)]
+    text = f"{short_power(min(losses), 3)} to {short_power(max(losses), 3)}"
+    return Observation(text, all_of(outcomes.values()), _flat(found), _where(outcomes))
 
 
 @claim(
@@ -137,7 +139,7 @@ def _average_loss(found: ByVariance, test: Callable[[Band], Outcome]) -> Evidenc
         f"the average loss up to σ_p² = {LOSS_LIMIT['up_to']}", f"at most {LOSS_LIMIT['value']}"
     ),
 )
-def average_loss_is_bounded(trial: Trial, dataset: str) -> Evidence | None:
+def average_loss_is_bounded(trial: Trial, dataset: str) -> Observation | None:
     """Every depth at every variance up to the stated one."""
     found = _figure_1(trial, dataset, "mean_loss", LOSS_LIMIT["up_to"])
     return _average_loss(found, lambda loss: at_most(loss, LOSS_LIMIT["value"]))
@@ -151,7 +153,7 @@ def average_loss_is_bounded(trial: Trial, dataset: str) -> Evidence | None:
     ),
     if_it_fails="Under a symmetric prior the expected loss is at least ln 10 = 2.30.",
 )
-def average_loss_is_small(trial: Trial, dataset: str) -> Evidence | None:
+def average_loss_is_small(trial: Trial, dataset: str) -> Observation | None:
     """Every depth at every variance up to the stated one."""
     found = _figure_1(trial, dataset, "mean_loss", LOSS_LEVEL["up_to"])
     return _average_loss(found, lambda loss: agrees(loss, LOSS_LEVEL["value"]))
@@ -160,13 +162,15 @@ def average_loss_is_small(trial: Trial, dataset: str) -> Evidence | None:
 @claim(
     "4", "loss", on_each_dataset("the largest loss is much larger than the average (twice or more)")
 )
-def largest_loss_is_much_larger(trial: Trial, dataset: str) -> Evidence | None:
+def largest_loss_is_much_larger(trial: Trial, dataset: str) -> Observation | None:
     """For Table 1's net, over the prior's draws and the examples."""
     for group in trial.runs.shown("table_1", {"reading": trial.reading, "dataset": dataset}):
         largest, mean = (measured(group.statistic(s), group) for s in ("max_loss", "mean_loss"))
         if largest and mean:
             ratio = largest.band / mean.band
-            return Evidence(f"{ratio} times", not_above(Band.exactly(MUCH_LARGER), ratio), [mean])
+            return Observation(
+                f"{ratio} times", not_above(Band.exactly(MUCH_LARGER), ratio), [mean]
+            )
     return None
 
 
@@ -176,7 +180,7 @@ def _falls(bands: Sequence[Band]) -> Outcome:
 
 def _gradient_order(
     trial: Trial, dataset: str, test: Callable[[list[Band]], Outcome]
-) -> Evidence | None:
+) -> Observation | None:
     if not (found := _figure_1(trial, dataset, "mean_grad_sq", LOSS_LIMIT["up_to"])):
         return None
     outcomes = {v: test([net.band for net in depths]) for v, depths in found.items()}
@@ -188,13 +192,13 @@ def _gradient_order(
 
 
 @claim("4", "gradient_by_depth", on_each_dataset("the linear model has the largest gradient norm"))
-def linear_has_largest_gradient(trial: Trial, dataset: str) -> Evidence | None:
+def linear_has_largest_gradient(trial: Trial, dataset: str) -> Observation | None:
     """At each variance of Figure 1."""
     return _gradient_order(trial, dataset, lambda n: all_of(below(deep, n[0]) for deep in n[1:]))
 
 
 @claim("4", "gradient_by_depth", on_each_dataset("deeper nets have a smaller gradient norm"))
-def deeper_has_smaller_gradient(trial: Trial, dataset: str) -> Evidence | None:
+def deeper_has_smaller_gradient(trial: Trial, dataset: str) -> Observation | None:
     """At each variance of Figure 1."""
     return _gradient_order(trial, dataset, _falls)
 
@@ -205,7 +209,7 @@ def _figure_2(
     value: Callable[[SeedGroup], Spread | None],
     test: Callable[[list[Measured]], Outcome],
     shown: Callable[[list[Measured]], str],
-) -> Evidence | None:
+) -> Observation | None:
     """The paper gives no variance for Figure 2, so each that was run is judged."""
     at = {"reading": trial.reading, "dataset": dataset, "posterior": "none"}
     groups = [g for g in trial.runs.shown("figure_2", at) if len(g.lambdas(OURS)) > 2]
@@ -235,7 +239,7 @@ def _lambdas(nets: Sequence[Measured]) -> list[str]:
 
 
 @claim("4", "complexity_by_depth", on_each_dataset("deeper nets can use a larger λ", kind=ESTIMATE))
-def deeper_allows_larger_lambda(trial: Trial, dataset: str) -> Evidence | None:
+def deeper_allows_larger_lambda(trial: Trial, dataset: str) -> Observation | None:
     """The largest λ at which C ≤ 1 never falls with depth, and ends above where it starts."""
 
     def largest(curve: dict[float, float]) -> float:
@@ -259,7 +263,7 @@ def deeper_allows_larger_lambda(trial: Trial, dataset: str) -> Evidence | None:
     "complexity_by_depth",
     on_each_dataset("deeper nets have a smaller complexity term", kind=ESTIMATE),
 )
-def deeper_has_smaller_complexity(trial: Trial, dataset: str) -> Evidence | None:
+def deeper_has_smaller_complexity(trial: Trial, dataset: str) -> Observation | None:
     """Theorem 3.6's estimate at λ = m falls with each layer."""
     return _figure_2(
         trial,
@@ -288,7 +292,7 @@ def _at_lambdas(nets: Sequence[Measured]) -> str:
     on_each_dataset("the complexity term is least near λ = m", kind=ESTIMATE),
     if_it_fails="C and C/λ never decrease in λ.",
 )
-def complexity_is_least_at_m(trial: Trial, dataset: str) -> Evidence | None:
+def complexity_is_least_at_m(trial: Trial, dataset: str) -> Observation | None:
     """For every depth."""
     return _figure_2(
         trial, dataset, lambda g: _per_seed(g, "log10_complexity", _least), _near_m, _at_lambdas
@@ -300,7 +304,7 @@ def complexity_is_least_at_m(trial: Trial, dataset: str) -> Evidence | None:
     "best_lambda",
     on_each_dataset("the whole gap is least near λ = m (if that was meant)", kind=ESTIMATE),
 )
-def gap_is_least_at_m(trial: Trial, dataset: str) -> Evidence | None:
+def gap_is_least_at_m(trial: Trial, dataset: str) -> Observation | None:
     """(C + KL + ln(1/δ))/λ, for Table 1's trained net."""
     at = {"reading": trial.reading, "dataset": dataset, "posterior": "isotropic"}
     found = (
@@ -311,4 +315,4 @@ def gap_is_least_at_m(trial: Trial, dataset: str) -> Evidence | None:
         return None
     at_the_end = all(math.isclose(net.spread.mean, net.group.m) for net in nets)
     note = "that is the end of the range, as Theorem 3.6 allows no λ above m" * at_the_end
-    return Evidence(_at_lambdas(nets), _near_m(nets), nets, note=note)
+    return Observation(_at_lambdas(nets), _near_m(nets), nets, note=note)

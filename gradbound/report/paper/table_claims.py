@@ -29,7 +29,7 @@ from gradbound.report.paper.quantities import (
     table_c1_value,
     table_c2_value,
 )
-from gradbound.report.paper.verdicts import Case, Evidence, Trial, claim
+from gradbound.report.paper.verdicts import ClaimCase, Observation, Trial, claim
 from gradbound.report.runs import STAGES
 from gradbound.report.spread import SignedSpread
 from gradbound.report.text import listing
@@ -38,17 +38,17 @@ UNEXPLAINED = "We have no explanation for the printed value."
 PLAIN_NET = "resnet18_noskip_nobn"
 
 
-def _cell(found: Measured | None, trial: Trial) -> Evidence | None:
+def _cell(found: Measured | None, trial: Trial) -> Observation | None:
     if not found:
         return None
-    return Evidence(str(found.spread), agrees(found.band, trial.printed), [found])
+    return Observation(str(found.spread), agrees(found.band, trial.printed), [found])
 
 
 @claim(
     "4",
     "table_1",
     [
-        Case(
+        ClaimCase(
             f"Table 1, {NAMES[dataset]}: {TABLE_1_BOUNDS[bound]}",
             {"dataset": dataset, "bound": bound},
             value,
@@ -59,7 +59,7 @@ def _cell(found: Measured | None, trial: Trial) -> Evidence | None:
     ],
     if_it_fails=UNEXPLAINED,
 )
-def table_1_cell(trial: Trial, dataset: str, bound: str) -> Evidence | None:
+def table_1_cell(trial: Trial, dataset: str, bound: str) -> Observation | None:
     """Only a certificate can be better than printed: a lower estimate guarantees nothing."""
     found = table_1_value(trial.runs, trial.reading, bound, {"dataset": dataset})
     if not (found and (evidence := _cell(found, trial))):
@@ -76,7 +76,7 @@ def table_1_cell(trial: Trial, dataset: str, bound: str) -> Evidence | None:
     "4",
     "tighter",
     [
-        Case(
+        ClaimCase(
             f"{NAMES[dataset]}: ours is tighter than the baseline {TABLE_1_BOUNDS[bound]}",
             {"dataset": dataset, "baseline": bound},
             kind=" against ".join(dict.fromkeys((ESTIMATE, kind_of(bound)))),
@@ -86,7 +86,7 @@ def table_1_cell(trial: Trial, dataset: str, bound: str) -> Evidence | None:
         if bound != OURS
     ],
 )
-def tighter_than_baseline(trial: Trial, dataset: str, baseline: str) -> Evidence | None:
+def tighter_than_baseline(trial: Trial, dataset: str, baseline: str) -> Observation | None:
     """Theorem 3.6 against one other column of Table 1."""
     ours, other, hoeffding = (
         table_1_value(trial.runs, trial.reading, bound, {"dataset": dataset})
@@ -97,7 +97,7 @@ def tighter_than_baseline(trial: Trial, dataset: str, baseline: str) -> Evidence
     text, parts = f"{ours.band} against {other.band}", [ours, other]
     if other.group.rows(baseline)[0].get("loss") == "0-1":
         note = "ours bounds a loss in nats, and the other the share of errors"
-        return Evidence(text, Outcome.INCOMPARABLE, parts, note=note)
+        return Observation(text, Outcome.INCOMPARABLE, parts, note=note)
     notes = []
     if hoeffding and hoeffding.band.mean < ours.band.mean < other.band.mean:
         notes.append(
@@ -108,7 +108,7 @@ def tighter_than_baseline(trial: Trial, dataset: str, baseline: str) -> Evidence
         notes.append(f"both bounds are worse than guessing ({ours.guessing:.2f})")
     if ours.stages != STAGES:
         notes.append("this compares C/λ alone, not whole bounds")
-    return Evidence(text, below(ours.band, other.band), parts, note=", and ".join(notes))
+    return Observation(text, below(ours.band, other.band), parts, note=", and ".join(notes))
 
 
 def _resnet(trial: Trial, model: str, quantity: str) -> Measured | None:
@@ -126,9 +126,9 @@ def _resnet_of_any_reading(trial: Trial, model: str, quantity: str) -> Measured 
     return next(filter(None, found), None)
 
 
-def _table_c1_cases(*quantities: str) -> list[Case]:
+def _table_c1_cases(*quantities: str) -> list[ClaimCase]:
     return [
-        Case(
+        ClaimCase(
             f"Table C.1, {model}: {TABLE_C1_QUANTITIES[quantity]}",
             {"model": model, "quantity": quantity},
             row[quantity],
@@ -141,7 +141,7 @@ def _table_c1_cases(*quantities: str) -> list[Case]:
 
 @claim("C.1", "resnet_losses", _table_c1_cases("test_loss", "train_loss"), UNEXPLAINED)
 @claim("C.1", "resnet_complexity", _table_c1_cases("complexity"), UNEXPLAINED)
-def table_c1_cell(trial: Trial, model: str, quantity: str) -> Evidence | None:
+def table_c1_cell(trial: Trial, model: str, quantity: str) -> Observation | None:
     """A loss rests on training, and C on the prior alone."""
     return _cell(_resnet(trial, model, quantity), trial)
 
@@ -150,7 +150,7 @@ def table_c1_cell(trial: Trial, model: str, quantity: str) -> Evidence | None:
     "C.1",
     "resnet_complexity",
     [
-        Case(
+        ClaimCase(
             f"{RESNETS[model]} is comparable to ResNet in test loss, train loss and C",
             {"model": model},
             kind=ESTIMATE,
@@ -158,7 +158,7 @@ def table_c1_cell(trial: Trial, model: str, quantity: str) -> Evidence | None:
         for model in ("resnet18_noskip", "resnet18_nobn")
     ],
 )
-def comparable_to_resnet(trial: Trial, model: str) -> Evidence | None:
+def comparable_to_resnet(trial: Trial, model: str) -> Observation | None:
     """Three claims in one: any that fails refutes it, and it holds only if all are tested."""
     outcomes, ratios, parts = {}, [], []
     for quantity, name in TABLE_C1_QUANTITIES.items():
@@ -174,40 +174,42 @@ def comparable_to_resnet(trial: Trial, model: str) -> Evidence | None:
     untested = [name for name, outcome in outcomes.items() if outcome == Outcome.UNTESTED]
     note = f"{listing(untested)} could not be tested" if untested else ""
     text = "ratio to ResNet: " + ", ".join(ratios)
-    return Evidence(text, all_of(outcomes.values()), parts, note=note, by_parts=True)
+    return Observation(text, all_of(outcomes.values()), parts, note=note, by_parts=True)
 
 
 @claim(
     "C.1",
     "resnet_complexity",
     [
-        Case(
+        ClaimCase(
             "NoSkipNoBN reaches the rate λ = m: C/λ is below the loss of guessing",
             {},
             kind=ESTIMATE,
         )
     ],
 )
-def plain_net_reaches_rate_m(trial: Trial) -> Evidence | None:
+def plain_net_reaches_rate_m(trial: Trial) -> Observation | None:
     """The net without skip connections and BatchNorm."""
     found = _resnet(trial, PLAIN_NET, "complexity")
     if not (per_lam := found and measured(found.group.complexity_over_m(OURS), found.group)):
         return None
     outcome = below(per_lam.band, Band.exactly(per_lam.guessing))
-    return Evidence(f"C/λ = {per_lam.spread}", outcome, [per_lam])
+    return Observation(f"C/λ = {per_lam.spread}", outcome, [per_lam])
 
 
-@claim("C.1", "resnet_losses", [Case("NoSkipNoBN does not fit: its loss is that of guessing", {})])
-def plain_net_does_not_fit(trial: Trial) -> Evidence | None:
+@claim(
+    "C.1", "resnet_losses", [ClaimCase("NoSkipNoBN does not fit: its loss is that of guessing", {})]
+)
+def plain_net_does_not_fit(trial: Trial) -> Observation | None:
     """The train loss of the net without skip connections and BatchNorm."""
     if not (loss := _resnet_of_any_reading(trial, PLAIN_NET, "train_loss")):
         return None
     outcome = comparable(loss.band, Band.exactly(loss.guessing))
-    return Evidence(f"train loss {loss.spread}", outcome, [loss])
+    return Observation(f"train loss {loss.spread}", outcome, [loss])
 
 
-@claim("C.1", "resnet_losses", [Case("ResNet's bound is close to its gap", {}, kind=ESTIMATE)])
-def bound_is_close_to_gap(trial: Trial) -> Evidence | None:
+@claim("C.1", "resnet_losses", [ClaimCase("ResNet's bound is close to its gap", {}, kind=ESTIMATE)])
+def bound_is_close_to_gap(trial: Trial) -> Observation | None:
     """C at λ = √m, against the test loss less the train loss."""
     test, train, bound = (_resnet_of_any_reading(trial, "resnet18", q) for q in TABLE_C1_QUANTITIES)
     if not (test and train and bound):
@@ -220,14 +222,14 @@ def bound_is_close_to_gap(trial: Trial) -> Evidence | None:
     )
     same_net = test.group["model.width"] == bound.group["model.width"]
     text = f"C = {bound.band}" + f", gap {gaps.mean:.3g}" * same_net
-    return Evidence(text, comparable(bound.band, gap), [test, train, bound])
+    return Observation(text, comparable(bound.band, gap), [test, train, bound])
 
 
 @claim(
     "C.2",
     "table_c2",
     [
-        Case(
+        ClaimCase(
             f"Table C.2, {NAMES[dataset]}, depth {depth}: {TABLE_C2_QUANTITIES[quantity]}",
             {"dataset": dataset, "depth": depth, "quantity": quantity},
             value,
@@ -238,7 +240,7 @@ def bound_is_close_to_gap(trial: Trial) -> Evidence | None:
     ],
     if_it_fails=UNEXPLAINED,
 )
-def table_c2_cell(trial: Trial, dataset: str, depth: int, quantity: str) -> Evidence | None:
+def table_c2_cell(trial: Trial, dataset: str, depth: int, quantity: str) -> Observation | None:
     """The mean or the maximum over examples of the gradient's norm."""
     at = {"dataset": dataset, "model.depth": depth}
     return _cell(table_c2_value(trial.runs, trial.reading, quantity, at), trial)
@@ -247,7 +249,7 @@ def table_c2_cell(trial: Trial, dataset: str, depth: int, quantity: str) -> Evid
 @claim(
     "C.2", "largest_gradient", on_each_dataset("the maximum gradient norm is under twice the mean")
 )
-def maximum_is_under_twice_mean(trial: Trial, dataset: str) -> Evidence | None:
+def maximum_is_under_twice_mean(trial: Trial, dataset: str) -> Observation | None:
     """At each depth of Table C.2."""
     ratios, parts = [], []
     for depth in printed("table_c2", dataset):
@@ -258,4 +260,4 @@ def maximum_is_under_twice_mean(trial: Trial, dataset: str) -> Evidence | None:
         ratios.append(top.band / mean.band)
         parts.append(mean)
     outcome = all_of(not_above(ratio, Band.exactly(2)) for ratio in ratios)
-    return Evidence("ratios " + ", ".join(map(str, ratios)), outcome, parts)
+    return Observation("ratios " + ", ".join(map(str, ratios)), outcome, parts)

@@ -34,7 +34,7 @@ def under(reading: str) -> str:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Observation:
     """What one reading says of a claim.
 
     `text` gives the numbers, `where` the variances at which the claim holds, and `note` whatever
@@ -65,7 +65,7 @@ class Trial:
     printed: str
 
 
-Test = Callable[..., Evidence | None]
+Test = Callable[..., Observation | None]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Case:
+class ClaimCase:
     """One of the claims that a function tests: its words, arguments and printed value."""
 
     wording: str
@@ -96,7 +96,7 @@ CLAIMS: list[Claim] = []
 
 
 def claim(
-    section: str, finding: str, cases: Iterable[Case], if_it_fails: str = ""
+    section: str, finding: str, cases: Iterable[ClaimCase], if_it_fails: str = ""
 ) -> Callable[[Test], Test]:
     """Register a function as the test of these claims, which belong to `finding`."""
 
@@ -115,11 +115,11 @@ class Judgement:
     """A claim with its evidence, by reading. `inferred` names the readings that are our guess."""
 
     claim: Claim
-    evidence: dict[str, Evidence]
+    evidence: dict[str, Observation]
     inferred: frozenset[str]
 
     @property
-    def tested(self) -> dict[str, Evidence]:
+    def tested(self) -> dict[str, Observation]:
         """The evidence that counts."""
         return {name: e for name, e in self.evidence.items() if e.counts_as != Outcome.UNTESTED}
 
