@@ -4,37 +4,45 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradbound.api.certify import certify
+    from gradbound.api.checkpoints import checkpoint_bound, test_set_bound
     from gradbound.api.gradient_bound import gradient_bound
     from gradbound.api.probes import probe, probe_prior
+    from gradbound.api.whole_bound import whole_bound
     from gradbound.bounds.binary_kl import kl_inverse
     from gradbound.errors import GradboundError
     from gradbound.posteriors.certifying.certificate import Certificate
-    from gradbound.posteriors.certifying.held_out import test_set_bound
-    from gradbound.posteriors.certifying.procedure import certify
+    from gradbound.posteriors.certifying.checkpoint import CheckpointBound
     from gradbound.report.results import load_results
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "Certificate": "posteriors.certifying.certificate",
+    "CheckpointBound": "posteriors.certifying.checkpoint",
     "GradboundError": "errors",
-    "certify": "posteriors.certifying.procedure",
+    "certify": "api.certify",
+    "checkpoint_bound": "api.checkpoints",
     "gradient_bound": "api.gradient_bound",
     "kl_inverse": "bounds.binary_kl",
     "load_results": "report.results",
     "probe": "api.probes",
     "probe_prior": "api.probes",
-    "test_set_bound": "posteriors.certifying.held_out",
+    "test_set_bound": "api.checkpoints",
+    "whole_bound": "api.whole_bound",
 }
 __all__ = [
     "Certificate",
+    "CheckpointBound",
     "GradboundError",
     "certify",
+    "checkpoint_bound",
     "gradient_bound",
     "kl_inverse",
     "load_results",
     "probe",
     "probe_prior",
     "test_set_bound",
+    "whole_bound",
 ]
 
 

@@ -136,7 +136,9 @@ class Checked:
         inherited = {field.name: field for field in dataclasses.fields(cls)}
         own = {k: v for k, v in vars(cls).items() if isinstance(v, dataclasses.Field)}
         for name, field in (inherited | own).items() if conf else ():
-            default = field.metadata["rule"].check(name, conf_defaults(conf)[name])
+            # A file that extends another leaves that one's defaults to the base class.
+            value = conf_defaults(conf or "").get(name, field.default)
+            default = field.metadata["rule"].check(name, value)
             setattr(cls, name, dataclasses.field(default=default, metadata=field.metadata))
             cls.__annotations__.setdefault(name, field.type)
 

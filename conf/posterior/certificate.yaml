@@ -1,4 +1,4 @@
-# gradbound.certify. docs/certificates.md explains each key.
+# gradbound.certify. help(gradbound.certify) explains each key.
 name: certificate
 prior: fresh # learnt, or independent: the model's weights never saw the data
 centre: initialisation # of a fresh prior; or zero
@@ -19,3 +19,6 @@ delta: 0.025
 delta_mc: 0.01
 choices: 1 # how many settings or seeds you may choose this result from
 draws: null
+natural_repeats: false # true: the data is discrete, and equal examples were drawn independently
+deterministic: false # true: certify one drawn network instead of the stochastic net
+candidates: 16 # how many networks are drawn for that; the best is kept, and all are paid for

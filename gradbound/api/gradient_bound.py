@@ -1,48 +1,107 @@
 """The library's entry point to the posterior gradient bound."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from gradbound.api.arguments import DELTA, LOSS, public, settings_among
 from gradbound.bounds.posterior_gradient import GradientBound, posterior_gradient_bound
 from gradbound.checks import PROBABILITY, SEED
-from gradbound.measure.inspection import private_copy
-from gradbound.measure.losses import Loss, resolve_loss
-from gradbound.measure.runtime import isolated
-from gradbound.measure.user_data import as_examples
+from gradbound.measure.copying import private_copy
+from gradbound.measure.losses import LOSSES, Loss, resolve_loss
+from gradbound.measure.repeats import refuse_resampling
+from gradbound.measure.user_data import as_examples, joined, stream_for
+from gradbound.posteriors.gaussian.accounting import Accounts
 from gradbound.posteriors.gaussian.net import StochasticNet
 from gradbound.posteriors.gradient import GradientSettings, fit_gradient_posterior
 
 
 @dataclass(frozen=True)
 class GradientResult:
-    """`further_loss` is the posterior's loss on held-out examples that the bound did not use."""
+    """`further_loss` is the posterior's loss on held-out examples that the bound did not use.
+
+    `accounts` lists what was declared independent of the data, or paid for.
+    """
 
     bound: GradientBound
     further_loss: float
     posterior: StochasticNet
+    accounts: Accounts | None = None
 
 
+@public
 def gradient_bound(
     model: nn.Module,
     data: Any,
     held_out: Any,
-    loss: str | Loss = "nll",
-    delta: float = 0.01,
+    loss: str | Loss = LOSS,
+    delta: float = DELTA,
     seed: int = 0,
-    **settings: Any,
+    *,
+    epochs: int | None = None,
+    batch_size: int = GradientSettings.batch_size,
+    learning_rate: float = GradientSettings.learning_rate,
+    warmup: float = GradientSettings.warmup,
+    centre: str = GradientSettings.centre,
+    covariance: str | float = GradientSettings.covariance,
+    split: str = GradientSettings.split,
+    draws: int = GradientSettings.draws,
+    independent: str | Sequence[str] = GradientSettings.independent,
+    natural_repeats: bool = GradientSettings.natural_repeats,
 ) -> GradientResult:
-    """Train a posterior over the model's architecture on `data`, and bound its expected loss.
+    """Train a posterior q over the model's architecture, and bound its expected loss.
 
-    The model's weights are not used. `held_out` must have played no part in choosing anything.
-    `settings` are the keys of conf/posterior/gradient.yaml.
+    The input gradients are paid for at the posterior, where training can make them small:
+
+        E_q L_D ≤ E_q L_S + (E_q[T + R] + KL(q‖p) + ln(H/δ))/λ.
+
+    L_D and L_S are the true and the training loss. T is the gradient term of the paper's Lemma 3.3,
+    R is the label term that it leaves out, and H counts the choices of λ and of the prior. Casado
+    et al. (2024) give bounds of this form. The result is model-based: a theorem if the classes are
+    Gaussian. Where the data refute that, it is an estimate.
+
+    Args:
+        model: A classifier that autograd can differentiate twice. Its trainable weights are not
+            used.
+        data: The training sample: a Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
+        held_out: Examples that played no part in choosing anything. Half give T, R and the class
+            covariances, and half give `further_loss`.
+        loss: "nll", "hinge", or a function from (outputs, labels) to one loss ≥ 0 for each example.
+        delta: δ, the chance that the sample misleads.
+        seed: Decides the prior, the split and every draw.
+        epochs: Of Adam on the posterior. By default 10, or enough for 1,500 steps.
+        batch_size: Of that fit.
+        learning_rate: Of that fit, in units of the prior's std.
+        warmup: The share of the fit over which the gradient and KL terms are switched on.
+        centre: The prior's mean, "zero" or "initialisation".
+        covariance: Of each class. Any but "full" makes the bound an estimate: "diagonal", "max",
+            or a variance as a number.
+        split: "test" measures T and R on `held_out`. "train" uses `data`, and gives an estimate.
+        draws: How many weight draws measure T and R.
+        independent: Names or patterns of frozen parameters, buffers and other tensors that never
+            saw the data.
+        natural_repeats: Declares that equal examples were drawn independently, as in discrete data.
+
+    Returns:
+        The bound with its parts and its kind, and the posterior.
+
+    Examples:
+        >>> import torch, gradbound
+        >>> y = torch.arange(2000) % 2
+        >>> x = torch.randn(2000, 5) + 2 * y[:, None] - 1
+        >>> train, held_out = (x[:1000], y[:1000]), (x[1000:], y[1000:])
+        >>> result = gradbound.gradient_bound(torch.nn.Linear(5, 2), train, held_out, epochs=30)
+        >>> result.further_loss < result.bound.value < 0.5
+        True
     """
-    checked = GradientSettings.from_mapping({"epochs": None} | settings)
+    settings, loss = settings_among(GradientSettings, locals()), resolve_loss(loss)
     delta, seed = PROBABILITY.check("delta", delta), SEED.check("seed", seed)
-    with isolated():
-        network = private_copy(model)
-        train, test = (as_examples(d, network, needs_gradients=True) for d in (data, held_out))
-        fit = fit_gradient_posterior(network, train, test, resolve_loss(loss), checked, seed)
+    refuse_resampling(data)
+    network = private_copy(model)
+    train = as_examples(data, network, needs_gradients=True, as_logits=loss in LOSSES.values())
+    test = joined(stream_for(network, held_out))
+    fit = fit_gradient_posterior(network, train, test, loss, settings, seed)
     bound = posterior_gradient_bound(fit.measurement, delta)
-    return GradientResult(bound, fit.further_loss, fit.posterior)
+    return GradientResult(bound, fit.further_loss, fit.posterior, fit.accounts)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from gradbound.api.arguments import LOSS, public
 from gradbound.bounds.catalogue import complexities
 from gradbound.bounds.complexity import Complexity
 from gradbound.bounds.draws import summarise
@@ -15,15 +16,18 @@ from gradbound.bounds.evidence import Evidence
 from gradbound.bounds.terms import Sample, Terms, normalised_weights
 from gradbound.checks import COUNT, POSITIVE, SEED
 from gradbound.config.settings import PriorSettings
+from gradbound.measure.copying import private_copy
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.gradients import measure_draw
-from gradbound.measure.inspection import check_model, private_copy
+from gradbound.measure.inspection import check_model
 from gradbound.measure.layers import linear_weight_count
 from gradbound.measure.losses import LOSSES, Loss, resolve_loss
 from gradbound.measure.prior import PriorProber, draw_blocks
-from gradbound.measure.runtime import isolated
 from gradbound.measure.user_data import as_examples
 from gradbound.store.files import Artifact
+
+# Fewer than the paper profile takes, so that a first call answers soon.
+DRAWS = 32
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,29 +66,42 @@ class Probe:
         )
 
 
+@public
 def probe(
     model: nn.Module,
     data: Any,
-    loss: str | Loss = "nll",
-    covariance: str | float = "diagonal",
+    loss: str | Loss = LOSS,
+    covariance: str | float = PriorSettings.covariance,
     weights: Any = None,
 ) -> Probe:
-    """Measure losses and input gradients at the model's weights, in eval mode, on a copy.
+    """Measure each example's loss ℓ and its gradient in the input, at the model's own weights.
 
-    data: a Dataset, a DataLoader, or a pair (x, y) of tensors or arrays.
-    loss: "nll", "hinge", or a function from (outputs, labels) to one loss ≥ 0 per example.
-    covariance: "diagonal", "max", "full", or σ_y² as a number.
-    weights: one per example, for quadrature rules or reweighted samples.
+    The gradient enters the paper's bounds (Lemma 3.3) as s = ∇ₓℓᵀ Σ_y ∇ₓℓ, where Σ_y is the
+    covariance of the example's class.
+
+    Args:
+        model: Any classifier. A copy of it runs in eval mode.
+        data: A Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
+        loss: "nll", "hinge", or a function from (outputs, labels) to one loss ≥ 0 for each example.
+        covariance: Σ_y: "diagonal", "max" (its largest entry), "full", or a variance as a number.
+        weights: One for each example, for a quadrature rule or a reweighted sample.
+
+    Returns:
+        The numbers of each example, their means, and `terms(lam, m)` for the terms of the bounds.
+
+    Examples:
+        >>> import torch, gradbound
+        >>> x, y = torch.zeros(10, 2), torch.arange(10) % 2
+        >>> found = gradbound.probe(torch.nn.Identity(), (x, y))
+        >>> round(found.mean_loss, 4), round(found.mean_grad_sq, 4)
+        (0.6931, 0.5)
     """
-    with isolated():
-        network = private_copy(model).requires_grad_(False)
-        examples = as_examples(data, network, needs_gradients=True)
-        shares = normalised_weights(weights, len(examples))
-        loss_function = resolve_loss(loss)
-        check_model(network, examples, has_logit_per_class=loss_function in LOSSES.values())
-        given = None if weights is None else torch.from_numpy(shares)
-        sigma = measure_covariance(covariance, examples, given)
-        draw = measure_draw(network, examples, loss_function, sigma)
+    network, loss = private_copy(model).requires_grad_(False), resolve_loss(loss)
+    examples = as_examples(data, network, needs_gradients=True, as_logits=loss in LOSSES.values())
+    shares = normalised_weights(weights, len(examples))
+    check_model(network, examples, has_logit_per_class=loss in LOSSES.values())
+    given = None if weights is None else torch.from_numpy(shares)
+    draw = measure_draw(network, examples, loss, measure_covariance(covariance, examples, given))
     assert draw.grad_sq is not None and draw.s is not None
     return Probe(draw.loss, draw.grad_sq, draw.s, examples.y.cpu().numpy(), shares)
 
@@ -104,10 +121,12 @@ class PriorProbe:
 
     @property
     def mean_loss(self) -> float:
+        """Over the draws and the examples."""
         return float(self.statistics["mean_loss"])
 
     @property
     def mean_grad_sq(self) -> float:
+        """E ‖∇ₓℓ‖² over the draws and the examples."""
         return float(self.statistics["mean_grad_sq"])
 
     def bounds(self, lam: float, m: int) -> dict[str, Complexity]:
@@ -121,23 +140,52 @@ class PriorProbe:
         return self.statistics | summarise(self.blocks, [lam], m).exceedances(lam)
 
 
+@public
 def probe_prior(
     model: nn.Module,
     data: Any,
-    variance: float = 0.01,
-    draws: int = 32,
-    loss: str | Loss = "nll",
-    covariance: str | float = "diagonal",
-    batchnorm: str = "calibrated",
-    compare_full: bool | str = "auto",
+    variance: float | None = PriorSettings.variance,
+    draws: int = DRAWS,
+    loss: str | Loss = LOSS,
+    covariance: str | float = PriorSettings.covariance,
+    batchnorm: str = PriorSettings.batchnorm,
+    compare_full: bool | str = PriorSettings.compare_full,
     seed: int = 0,
 ) -> PriorProbe:
-    """Probe the model's architecture at weights drawn from N(0, variance·I).
+    """Probe the model's architecture at weights drawn from the prior p = N(0, variance·I).
 
-    Normalisation layers keep scale 1 and shift 0. BatchNorm's statistics are "calibrated" for
-    each draw on a batch of `data`, or "fresh". The other arguments are those of `probe`.
+    That estimates the complexity term C of each bound. The paper's Theorem 3.6 has
+
+        C ≤ ln E_p exp(λ² e^L G / (2m)),
+
+    for m training examples, the mean loss L, and the mean G of ∇ₓℓᵀ Σ_y ∇ₓℓ.
+
+    Args:
+        model: Any classifier. Its weights are not used. Normalisation layers keep scale 1 and
+            shift 0.
+        data: Held-out examples: a Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
+        variance: Of the prior.
+        draws: From the prior. Each is probed on all of `data`.
+        loss: "nll", "hinge", or a function from (outputs, labels) to one loss ≥ 0 for each example.
+        covariance: Σ_y: "diagonal", "max" (its largest entry), "full", or a variance as a number.
+        batchnorm: BatchNorm's statistics are "calibrated" for each draw on 256 of the examples, or
+            "fresh", at 0 and 1.
+        compare_full: Also measure G with the full covariance. "auto" does so for inputs of up to
+            4,096 values.
+        seed: Decides the draws.
+
+    Returns:
+        The draws, with `bounds(lam, m)` for the complexity terms and `diagnostics(lam, m)`.
+
+    Examples:
+        >>> import torch, gradbound
+        >>> data = torch.randn(200, 5), torch.arange(200) % 2
+        >>> prior = gradbound.probe_prior(torch.nn.Linear(5, 2), data, variance=0.01)
+        >>> term = prior.bounds(lam=100, m=1000)["theorem_3_6"]
+        >>> term.value > 0, term.kind, term.draws
+        (True, 'estimate', 32)
     """
-    variance, loss_function = POSITIVE.check("variance", variance), resolve_loss(loss)
+    variance, loss = POSITIVE.check("variance", variance), resolve_loss(loss)
     settings = PriorSettings(
         draws=draws,
         examples=None,
@@ -145,11 +193,9 @@ def probe_prior(
         batchnorm=batchnorm,
         compare_full=compare_full,
     )
-    with isolated():
-        network = private_copy(model)
-        examples = as_examples(data, network, needs_gradients=True)
-        seed = SEED.check("seed", seed)
-        prober = PriorProber(network, examples, loss_function, settings, seed)
-        blocks = [prober.probe([variance], block)[0] for block in draw_blocks(settings.draws)]
-    lipschitz = loss_function in LOSSES.values()
-    return PriorProbe(variance, blocks, linear_weight_count(network) if lipschitz else None)
+    network, built_in = private_copy(model), loss in LOSSES.values()
+    examples = as_examples(data, network, needs_gradients=True, as_logits=built_in)
+    prober = PriorProber(network, examples, loss, settings, SEED.check("seed", seed))
+    blocks = [prober.probe([variance], block)[0] for block in draw_blocks(settings.draws)]
+    # Theorem 3.4 needs a loss whose Lipschitz constant is known.
+    return PriorProbe(variance, blocks, linear_weight_count(network) if built_in else None)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from gradbound.bounds.kinds import ESTIMATE, MODEL_BASED
 from gradbound.checks import PROBABILITY
 
+REFUTED = "the measured Φ exceeds T + R, which refutes Gaussian classes; the larger one is used"
+
 
 def lambda_grid(m: int) -> list[float]:
     """25 values from m/2048 to 2m, fixed by m alone."""
@@ -41,17 +43,27 @@ class GradientBound:
     kl: float
     confidence_term: float
     delta: float
+    note: str = ""
+
+    @property
+    def complexity(self) -> float:
+        """E_q[T + R], or E_q Φ where that is larger."""
+        return max(self.gradient + self.label, self.log_mgf)
 
 
 def posterior_gradient_bound(measured: PosteriorMeasurement, delta: float) -> GradientBound:
+    """The best over the grid of λ. Gaussian classes have Φ ≤ T + R at every λ."""
     grid = lambda_grid(measured.m)
     delta = PROBABILITY.check("delta", delta)
     confidence_term = math.log(len(grid) / delta) + measured.log_prior_choices
-    kind = MODEL_BASED if measured.full_covariance and measured.plug_ins_held_out else ESTIMATE
+    terms = list(zip(grid, measured.gradient, measured.label, measured.log_mgf, strict=True))
+    refuted = any(log_mgf > gradient + label for _, gradient, label, log_mgf in terms)
+    is_theorem = measured.full_covariance and measured.plug_ins_held_out and not refuted
     bounds = [
         GradientBound(
-            measured.empirical + (gradient + label + measured.kl + confidence_term) / lam,
-            kind,
+            measured.empirical
+            + (max(gradient + label, log_mgf) + measured.kl + confidence_term) / lam,
+            MODEL_BASED if is_theorem else ESTIMATE,
             lam,
             measured.empirical,
             gradient,
@@ -60,9 +72,8 @@ def posterior_gradient_bound(measured: PosteriorMeasurement, delta: float) -> Gr
             measured.kl,
             confidence_term,
             delta,
+            REFUTED * refuted,
         )
-        for lam, gradient, label, log_mgf in zip(
-            grid, measured.gradient, measured.label, measured.log_mgf, strict=True
-        )
+        for lam, gradient, label, log_mgf in terms
     ]
     return min(bounds, key=lambda bound: bound.value)

@@ -18,16 +18,9 @@ class Examples:
     y: Tensor
 
     @classmethod
-    def from_split(cls, split: Split, standardise_like: Split | None = None) -> "Examples":
-        """With `standardise_like`, each channel (or feature) is scaled by that split's moments."""
-        x = split.floats()
-        if standardise_like is not None:
-            reference = standardise_like.floats()
-            axes = (0, *range(2, reference.ndim))
-            std = reference.std(axes, dtype=np.float64, keepdims=True)
-            x -= reference.mean(axes, dtype=np.float64, keepdims=True).astype(np.float32)
-            x /= np.where(std > 0, std, 1).astype(np.float32)
-        return cls(torch.from_numpy(x), torch.tensor(split.y))
+    def from_split(cls, split: Split) -> "Examples":
+        """On the CPU, in float32, with pixels in [0, 1]."""
+        return cls(torch.from_numpy(split.floats()), torch.tensor(split.y))
 
     def __len__(self) -> int:
         return len(self.y)

@@ -8,9 +8,9 @@ from gradbound.bounds.draws import Draw
 from gradbound.errors import ModelError
 from gradbound.fast import prepare
 from gradbound.measure.chunks import chunk_size, in_chunks
+from gradbound.measure.copying import private_copy
 from gradbound.measure.covariance import Covariance
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import private_copy
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import backward_in_eval_mode
 

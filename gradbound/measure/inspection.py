@@ -1,8 +1,6 @@
-"""A private copy of the user's model, and the checks that it treats each example on its own."""
+"""The checks that a model is one fixed function of one example."""
 
-import copy
 from collections.abc import Iterator
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -10,54 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradbound.errors import DataError, ModelError
+from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import seeded
 
 CHECKED_EXAMPLES = 8
-
-
-def _rebound(value: Any, copies: dict[int, Any]) -> Any:
-    """deepcopy keeps functions, so `lambda h: self.layer(h)` would still call the original."""
-    if not isinstance(value, FunctionType) or not value.__closure__:
-        return value
-    cells = tuple(
-        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
-        for cell in value.__closure__
-    )
-    function = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
-    function.__kwdefaults__ = value.__kwdefaults__
-    return function
-
-
-def private_copy(model: nn.Module) -> nn.Module:
-    """In eval mode and at least float32. Whatever happens to it leaves `model` as it was."""
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise ModelError("The model has lazy layers: run one batch through it first.")
-    # deepcopy refuses tensors that are part of a graph, such as cached activations.
-    computed: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    duplicate = copy.deepcopy(model, computed).eval()
-    for module in duplicate.modules():
-        holders: list[dict[Any, Any]] = [
-            vars(module),
-            module._forward_hooks,
-            module._forward_pre_hooks,
-        ]
-        for holder in holders:
-            holder.update({key: _rebound(value, computed) for key, value in holder.items()})
-    duplicate.zero_grad()
-    return duplicate if dtype_of(duplicate) == torch.float64 else duplicate.float()
-
-
-def dtype_of(model: nn.Module) -> torch.dtype:
-    double = any(tensor.dtype == torch.float64 for tensor in model.parameters())
-    return torch.float64 if double else torch.float32
 
 
 def _traced(model: nn.Module, x: Tensor) -> list[tuple[str, Tensor]]:
@@ -112,7 +67,7 @@ def _check_logits(model: nn.Module, x: Tensor, labels: Tensor) -> None:
 
 @torch.no_grad()
 def check_model(model: nn.Module, examples: Examples, has_logit_per_class: bool = True) -> None:
-    """Refuse a model that is random, or in which one example changes another's output."""
+    """Refuse a model that is random, or whose output for an example depends on its batch."""
     x = examples.x[torch.linspace(0, len(examples) - 1, CHECKED_EXAMPLES).long()]
     with seeded(0, "inspection"):
         if has_logit_per_class:
@@ -129,6 +84,27 @@ def check_model(model: nn.Module, examples: Examples, has_logit_per_class: bool 
             others = 2 * x.flip(0) + 1 if x.is_floating_point() else x.roll(1, 0)
             others[kept] = x[kept]
             _refuse_coupling(reference, _traced(model, others), kept)
+        if _depends_on_place(model, x) and _depends_on_place_in_float64(model, x):
+            raise ModelError(
+                "The model's output for an example depends on its position in the batch, or on "
+                "the batch's size. A positional encoding that is added along the first axis, as "
+                "in `x + self.pe[:len(x)]`, does this: index the axis of the sequence instead."
+            )
+
+
+def _depends_on_place(model: nn.Module, x: Tensor) -> bool:
+    reference, rows = model(x.clone()), torch.arange(len(x), device=x.device)
+    orders = rows.roll(1), rows.flip(0), rows[1:4], rows.repeat(3)[1:]
+    return any(_differ(reference[order], model(x[order]), 1e-4) for order in orders)
+
+
+def _depends_on_place_in_float64(model: nn.Module, x: Tensor) -> bool:
+    """Rounding depends on the batch too, and a deep net can amplify it."""
+    try:
+        precise = x.double() if x.is_floating_point() else x
+        return _depends_on_place(private_copy(model).double(), precise)
+    except (RuntimeError, TypeError):
+        return True
 
 
 def _refuse_coupling(
@@ -149,6 +125,7 @@ def _refuse_coupling(
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those in nested lists and tuples too."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -175,8 +152,13 @@ def refuse_foreign_parameters(model: nn.Module, examples: Examples) -> None:
     own = {id(parameter) for parameter in model.parameters()}
     for parameter in watch.used:
         if id(parameter) not in own:
-            raise ModelError(
-                f"The model uses a parameter of shape {tuple(parameter.shape)} that is not among "
-                "its parameters(), so it cannot be redrawn. Keep layers in nn.ModuleList or "
-                "nn.ModuleDict, not in plain containers, closures or globals."
-            )
+            raise foreign_parameter_error(f"shape {tuple(parameter.shape)}")
+
+
+def foreign_parameter_error(size: str) -> ModelError:
+    """For a weight that the model uses but does not own."""
+    return ModelError(
+        f"The model uses a parameter of {size} that is not among its parameters(), so it cannot "
+        "be redrawn. Keep layers in nn.ModuleList or nn.ModuleDict, not in plain containers, "
+        "closures or globals."
+    )

@@ -95,7 +95,9 @@ class Optimiser:
         self.is_sgd = type(self.inner) is torch.optim.SGD
         closure = inspect.signature(self.inner.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
-        self.schedule = schedule and _built(schedule, self.inner, LRScheduler, "train.schedule")
+        self.schedule: LRScheduler | None = None
+        if schedule:
+            self.schedule = _built(schedule, self.inner, LRScheduler, "train.schedule")
         self._schedule_steps = 0
         self._attributes_at_start = self._own_attributes()
 

@@ -6,10 +6,11 @@ from torch import nn
 from gradbound.bounds.draws import pack
 from gradbound.config.settings import TrainSettings
 from gradbound.data.split import proportional_subset
+from gradbound.measure.copying import private_copy
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
-from gradbound.measure.inspection import check_model, private_copy
+from gradbound.measure.inspection import check_model
 from gradbound.measure.losses import Loss
 from gradbound.measure.runtime import isolated
 from gradbound.measure.train import evaluate

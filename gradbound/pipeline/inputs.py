@@ -13,10 +13,12 @@ from gradbound.bounds.catalogue import BOUNDS, BoundFunction
 from gradbound.data.sources import open_source
 from gradbound.data.split import Source, Split
 from gradbound.errors import DataError, ModelError
+from gradbound.measure.adapter import Interface, adapt, interface_of, set_interface
 from gradbound.measure.examples import Examples
 from gradbound.measure.fingerprint import ModelFingerprint, loss_fingerprint
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import seeded
+from gradbound.measure.standardisation import Standardisation
 from gradbound.models.weights import load_weights
 from gradbound.pipeline.run import Run
 from gradbound.store.files import digest
@@ -81,13 +83,23 @@ class RunInputs:
         trains = self.run.train or self.run.posterior
         return len(self.split("train")) if trains else self.source.train_size
 
+    @property
+    def standardisation(self) -> Standardisation | None:
+        """By the held-out split, so that no statistic comes from the sample."""
+        if not self.run.dataset.standardise:
+            return None
+        test = self.split("test")
+        return self.cache.get(["moments", test.fingerprint], lambda: Standardisation.like(test))
+
     def examples(self, name: str) -> Examples:
-        """Standardised by the held-out split, so that no statistic comes from the sample."""
+        """The split on the device, standardised if the run asks for that."""
         split, standardise = self.split(name), self.run.dataset.standardise
         key = f"{split.fingerprint} {standardise and self.split('test').fingerprint} {self.device}"
         if key not in self.cache.on_device:
-            like = self.split("test") if standardise else None
-            self.cache.on_device[key] = Examples.from_split(split, like).to(self.device)
+            examples = Examples.from_split(split)
+            if scale := self.standardisation:
+                examples = Examples(scale(examples.x), examples.y)
+            self.cache.on_device[key] = examples.to(self.device)
         return self.cache.on_device[key]
 
     @property
@@ -123,7 +135,13 @@ class RunInputs:
         # After building, so that a file overwritten in between is noticed.
         if fingerprint := self._fingerprint():
             fingerprint.confirm()
+            set_interface(model, self.model_fact("interface", self._interface))
         return model
+
+    def _interface(self) -> Interface:
+        model, x = self._built(), Examples.from_split(self.split("test").take(slice(3))).x
+        adapt(model, x, x.dtype)
+        return interface_of(model)
 
     def initial_model(self, seed: int | None = None) -> nn.Module:
         """As its constructor makes it from the run's seed, or from another."""

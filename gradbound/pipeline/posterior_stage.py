@@ -15,14 +15,14 @@ class _RunProblem:
 
     def __init__(self, inputs: RunInputs, store: Store) -> None:
         self._inputs, self._store, run = inputs, store, inputs.run
-        self.seed, self.loss, self.standardised = run.seed, inputs.loss, run.dataset.standardise
+        self.seed, self.loss, self.standardisation = run.seed, inputs.loss, inputs.standardisation
         self.prior_variance = run.prior.variance if run.prior else None
 
     def examples(self, name: str) -> Examples:
         return self._inputs.examples(name)
 
-    def initial_model(self) -> nn.Module:
-        return self._inputs.initial_model()
+    def initial_model(self, seed: int | None = None) -> nn.Module:
+        return self._inputs.initial_model(seed)
 
     def model(self) -> nn.Module:
         return self._inputs.model()

@@ -92,11 +92,7 @@ def data_spec(values: Settings, needs_iid_sample: bool) -> DataSpec:
     source = options.pop("source", "custom")
     name = str(options.pop("name", source))
     standardise = FLAG.check("dataset.standardise", options.pop("standardise", False))
-    if needs_iid_sample and options.get("stratify"):
-        raise SettingError("dataset.stratify=true is not allowed for a certificate: not i.i.d.")
-    if source in ("npz", "folder", "custom", "csv") and options.get("stratify") is None:
-        options["stratify"] = not needs_iid_sample
-    return DataSpec(name, source, standardise, check_options(source, options))
+    return DataSpec(name, source, standardise, check_options(source, options, needs_iid_sample))
 
 
 def _function_name(key: str, ours: Collection[str]) -> Rule:

@@ -1,63 +1,94 @@
 """`gradbound.certify` as a stage of a run. Its stored file is the saved certificate."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.rows import value_row
-from gradbound.posteriors.certifying.procedure import certify_examples
+from gradbound.measure.repeats import Census
+from gradbound.posteriors.certifying.certificate import Certificate
+from gradbound.posteriors.certifying.procedure import against_held_out, certify_batches
 from gradbound.posteriors.certifying.settings import CertifySettings
-from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
 from gradbound.posteriors.kind import Posterior, Problem
 from gradbound.store.files import Artifact
 from gradbound.store.records import Row
+
+
+def certified(problem: Problem, settings: CertifySettings) -> Certificate:
+    """On the training split, and checked against the test split."""
+    train, test = problem.examples("train"), problem.examples("test")
+    certificate = certify_batches(problem.model(), [train], settings, problem.seed)
+    if problem.standardisation:
+        # The test split's inputs gave the mean and std, so the certificate has used them.
+        certificate.posterior.standardisation = problem.standardisation
+        assert certificate.input_hashes is not None
+        used = np.union1d(certificate.input_hashes, Census.of(test).input_hashes)
+        certificate = replace(certificate, input_hashes=used)
+    return against_held_out(certificate, [test])
+
+
+def certificate_facts(certificate: Certificate) -> dict[str, Any]:
+    """What is stored beside a saved certificate, for `certificate_rows` and for printing."""
+    return {
+        "held_out": certificate.held_out_error,
+        "confidence": certificate.confidence,
+        "log_prior_choices": certificate.log_prior_choices,
+        "text": str(certificate),
+    }
+
+
+def held_out_row(name: str, whose: str, bound: dict[str, Any]) -> Row:
+    """For a test-set bound, given as the fields of a `HeldOutBound`."""
+    row = value_row(name, CERTIFICATE, bound["risk_bound"], bound["errors"] / bound["n"])
+    row |= {
+        "loss": "0-1",
+        "m": bound["n"],
+        "note": f"for {whose}, with its own δ",
+        "delta": bound["delta"],
+        "confidence": 1 - bound["delta"],
+    }
+    return row
+
+
+def certificate_rows(measured: Artifact, settings: CertifySettings) -> Iterator[Row]:
+    """The certificate, and each test-set bound that applies."""
+    found = measured.info["certificate"]
+    drawn = found.get("drawn")
+    name = f"{'disintegrated' if drawn else 'pac_bayes'}_{settings.inequality}"
+    row = value_row(name, CERTIFICATE, found["risk_bound"], found["empirical_risk"])
+    row |= {
+        "loss": "0-1",
+        "m": found["n"],
+        "delta": settings.delta + settings.delta_mc * bool(drawn),
+        "empirical_upper": found["empirical_upper"],
+        "kl": drawn["log_ratio"] if drawn else found["kl"],
+        "confidence": measured.info["confidence"],
+        "posterior_draws": found["draws"],
+        "held_out": measured.info["held_out"],
+    }
+    if drawn:
+        row["note"] = "for one drawn network; kl is ln(q/p) at its weights"
+    yield row
+    if beside := found["prior_test_set_bound"]:
+        yield held_out_row("prior_test_set", "the prior's mean network", beside)
+    if beside := found.get("test_set_bound"):
+        yield held_out_row("test_set", "the certified predictor", beside)
 
 
 class CertifiedPosterior(Posterior[CertifySettings]):
     """A certificate on the 0-1 risk, with the error on the test split beside it."""
 
     name, settings_type = "certificate", CertifySettings
+    version = 2
     needs_iid_sample = has_own_delta = True
 
     def measure(self, problem: Problem) -> Artifact:
-        seed, test = problem.seed, problem.examples("test")
-        certificate = certify_examples(
-            problem.model(), problem.examples("train"), self.settings, seed
-        )
-        held_out = estimate_risk(
-            certificate.posterior, test, min(len(test), certificate.draws), seed, "test"
-        )
+        certificate = certified(problem, self.settings)
         saved = certificate.to_artifact()
-        extra = {
-            "held_out": held_out.risk,
-            "confidence": certificate.confidence,
-            "log_prior_choices": certificate.prior_family.log_size,
-            "text": str(certificate),
-        }
-        return Artifact(saved.arrays, saved.info | extra)
+        return Artifact(saved.arrays, saved.info | certificate_facts(certificate))
 
     def rows(self, measured: Artifact, m: int, delta: float) -> Iterator[Row]:
-        found = measured.info["certificate"]
-        name = f"pac_bayes_{self.settings.inequality}"
-        row = value_row(name, CERTIFICATE, found["risk_bound"], found["empirical_risk"])
-        row |= {
-            "loss": "0-1",
-            "m": found["n"],
-            "delta": self.settings.delta,
-            "empirical_upper": found["empirical_upper"],
-            "kl": found["kl"],
-            "confidence": measured.info["confidence"],
-            "posterior_draws": found["draws"],
-            "held_out": measured.info["held_out"],
-        }
-        yield row
-        if beside := found["prior_test_set_bound"]:
-            error = beside["errors"] / beside["n"]
-            row = value_row("prior_test_set", CERTIFICATE, beside["risk_bound"], error)
-            row |= {
-                "loss": "0-1",
-                "m": found["n"],
-                "note": "for the prior's mean network, with its own δ",
-                "delta": beside["delta"],
-                "confidence": 1 - beside["delta"],
-            }
-            yield row
+        return certificate_rows(measured, self.settings)

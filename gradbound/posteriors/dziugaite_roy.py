@@ -9,11 +9,17 @@ from gradbound.bounds import risk
 from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.risk import DZIUGAITE_ROY_B, DZIUGAITE_ROY_C, pac_bayes_kl
 from gradbound.bounds.rows import value_row
-from gradbound.checks import MOST_WEIGHT_DRAWS, PROBABILITY, setting, whole
+from gradbound.checks import FLAG, MOST_WEIGHT_DRAWS, PROBABILITY, TEXT, setting, some, whole
 from gradbound.errors import ModelError
+from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
 from gradbound.measure.inspection import check_model, refuse_foreign_parameters
+from gradbound.measure.layers import running_normalisations
+from gradbound.measure.repeats import Census
+from gradbound.measure.runtime import backward_in_eval_mode
 from gradbound.posteriors.certifying.settings import CertifySettings
+from gradbound.posteriors.certifying.statement import refuse_contradicted
+from gradbound.posteriors.gaussian.accounting import account, account_for_constructor
 from gradbound.posteriors.gaussian.fit import FitSettings, PriorFamily, fit_posterior
 from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
@@ -33,6 +39,8 @@ class DziugaiteRoySettings(FitSettings, conf="posterior/dziugaite_roy"):
 
     draws: int = setting(whole(1, MOST_WEIGHT_DRAWS))
     delta_mc: float = setting(PROBABILITY)
+    independent: tuple[str, ...] = setting(some(TEXT, at_least=0), unkeyed=())
+    natural_repeats: bool = setting(FLAG, unkeyed=False)
 
 
 def measure_dziugaite_roy(
@@ -44,12 +52,7 @@ def measure_dziugaite_roy(
     seed: int,
 ) -> dict[str, float]:
     """`initial` is the net before it saw any data. The stochastic net is built on it alone."""
-    if any(True for _ in initial.buffers()):
-        raise ModelError(
-            "posterior=dziugaite_roy starts from the SGD solution, whose buffers (BatchNorm's "
-            "statistics) were learnt from the bound's examples outside the KL. "
-            "Use experiment=certify."
-        )
+    Census.of(train).refuse_copies(settings.natural_repeats)
     check_model(solution.eval(), train)
     refuse_foreign_parameters(initial.eval(), train)
     centre = {name: weight.detach() for name, weight in initial.named_parameters()}
@@ -72,15 +75,18 @@ def measure_dziugaite_roy(
         return pac_bayes_kl(r, kl, len(train), CertifySettings.delta)
 
     objective = RiskObjective(initial, list(centre), train, bound, CertifySettings.sharpness)
-    fit = fit_posterior(family, objective, train, settings, seed, start, -START_J)
+    with backward_in_eval_mode(initial):
+        fit = fit_posterior(family, objective, train, settings, seed, start, -START_J)
     net = StochasticNet(initial, fit.posterior)
     estimate = estimate_risk(net, train, settings.draws, seed)
+    held_out = estimate_risk(net, test, min(len(test), settings.draws), seed, "test")
     return {
         "kl": fit.posterior.kl(fit.prior),
         "j": -fit.indices[0],
         "empirical": estimate.risk,
         "draws": estimate.draws,
-        "held_out": estimate_risk(net, test, min(len(test), settings.draws), seed, "test").risk,
+        "held_out": held_out.risk,
+        "held_out_draws": held_out.draws,
     }
 
 
@@ -88,23 +94,39 @@ class DziugaiteRoyPosterior(Posterior[DziugaiteRoySettings]):
     """Table 1's baseline: a certificate on the 0-1 risk, whose prior is the initialisation."""
 
     name, settings_type = "dziugaite_roy", DziugaiteRoySettings
+    version = 2
     needs_solution = needs_iid_sample = True
 
     def measure(self, problem: Problem) -> Artifact:
-        nets = problem.initial_model(), problem.solution()
-        data = problem.examples("train"), problem.examples("test")
-        return Artifact(info=measure_dziugaite_roy(*nets, *data, self.settings, problem.seed))
+        initial, settings = problem.initial_model(), self.settings
+        train, test = problem.examples("train"), problem.examples("test")
+        if running_normalisations(initial):
+            raise ModelError(
+                "posterior=dziugaite_roy starts from the SGD solution, whose buffers (BatchNorm's "
+                "statistics) were learnt from the bound's examples outside the KL. "
+                "Use experiment=certify."
+            )
+        # Frozen weights are drawn too, around what the constructor gave them.
+        accounts = account(private_copy(initial).requires_grad_(), train.x, settings.independent)
+        accounts |= account_for_constructor(problem.initial_model, settings.independent)
+        found = measure_dziugaite_roy(
+            initial, problem.solution(), train, test, settings, problem.seed
+        )
+        note = "; ".join(accounts.lines())
+        return Artifact(info=found | {"constants": accounts.nats, "note": note})
 
     def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
         found, delta_mc = measured.info, self.settings.delta_mc
         upper = risk.monte_carlo_upper(found["empirical"], found["draws"], delta_mc)
-        value = risk.dziugaite_roy(upper, found["kl"], found["j"], m, delta)
+        value = risk.dziugaite_roy(upper, found["kl"] + found["constants"], found["j"], m, delta)
+        refuse_contradicted(value, found["held_out"], found["held_out_draws"])
+        confidence_term = risk.dziugaite_roy_confidence_term(found["j"], m, delta)
         row = value_row(self.name, CERTIFICATE, value, found["empirical"])
         row |= {
             "loss": "0-1",
             "empirical_upper": upper,
             "kl": found["kl"],
-            "confidence_term": risk.dziugaite_roy_confidence_term(found["j"], m, delta),
+            "confidence_term": confidence_term + found["constants"],
             "confidence": max(0.0, 1 - delta - delta_mc),
             "prior_variance": DZIUGAITE_ROY_C * math.exp(-found["j"] / DZIUGAITE_ROY_B),
             "posterior_draws": found["draws"],

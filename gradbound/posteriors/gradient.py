@@ -1,5 +1,6 @@
 """Training a posterior on the posterior gradient bound, and measuring that bound's parts."""
 
+import logging
 import math
 from dataclasses import asdict, dataclass, replace
 
@@ -8,6 +9,7 @@ import torch
 from numpy.polynomial import legendre
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradbound.bounds.posterior_gradient import (
     PosteriorMeasurement,
@@ -16,7 +18,7 @@ from gradbound.bounds.posterior_gradient import (
 )
 from gradbound.bounds.rows import log10, value_row
 from gradbound.bounds.terms import Sample
-from gradbound.checks import COVARIANCE, MOST_DRAWS, TEXT, one_of, setting, some, whole
+from gradbound.checks import COVARIANCE, FLAG, MOST_DRAWS, TEXT, one_of, setting, some, whole
 from gradbound.data.split import proportional_subset
 from gradbound.errors import DataError
 from gradbound.fast import prepare
@@ -24,7 +26,9 @@ from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
 from gradbound.measure.losses import LOSSES, Loss
-from gradbound.measure.runtime import seeded
+from gradbound.measure.repeats import Census
+from gradbound.measure.runtime import backward_in_eval_mode, seeded
+from gradbound.posteriors.gaussian.accounting import Accounts, account
 from gradbound.posteriors.gaussian.fit import (
     FitSettings,
     PriorFamily,
@@ -37,6 +41,8 @@ from gradbound.posteriors.kind import Posterior, Problem
 from gradbound.progress import progress
 from gradbound.store.files import Artifact
 from gradbound.store.records import Row
+
+log = logging.getLogger(__name__)
 
 # The penalty's covariance comes from this many training values: every step reads all of them.
 PENALTY_COVARIANCE_FLOATS = 20_000_000
@@ -53,6 +59,7 @@ class GradientSettings(FitSettings, conf="posterior/gradient"):
     split: str = setting(one_of("test", "train"))
     draws: int = setting(whole(2, MOST_DRAWS))
     independent: tuple[str, ...] = setting(some(TEXT, at_least=0))
+    natural_repeats: bool = setting(FLAG, unkeyed=False)
 
 
 class GradientObjective:
@@ -104,6 +111,7 @@ class GradientFit:
     posterior: StochasticNet
     measurement: PosteriorMeasurement
     further_loss: float
+    accounts: Accounts
 
 
 @torch.no_grad()
@@ -125,7 +133,8 @@ def _expected_terms(
     covariance, labels = measure_covariance(settings.covariance, examples), examples.y.cpu().numpy()
     rows = []
     for _ in progress(range(settings.draws), "probing the posterior", "draw"):
-        draw = measure_draw(net.sample_model().requires_grad_(False), examples, loss, covariance)
+        model = net.module_at(net.q.draw()).requires_grad_(False)
+        draw = measure_draw(model, examples, loss, covariance)
         assert draw.s is not None
         terms = Sample(draw.loss, draw.s, labels).terms(lambda_grid(m), m)
         rows.append([(t.gradient, t.label, t.log_mgf) for t in terms])
@@ -152,11 +161,19 @@ def fit_gradient_posterior(
 ) -> GradientFit:
     """Overwrites `model`. Half of `held_out` gives T, R and Σ_y; half is kept for comparison."""
     plug_in, further = _halves(held_out, train, seed)
-    reinitialise(model, settings.centre, settings.independent, seed)
+    census = Census.of(train)
+    census.refuse_copies(settings.natural_repeats)
+    overlap = not settings.natural_repeats and census.overlaps(Census.of(plug_in))
+    if overlap:
+        log.warning("The held-out examples repeat training examples, so the bound is an estimate.")
+    accounts = account(model, train.x, settings.independent)
+    reinitialise(model, settings.centre, accounts.declared, seed)
     family = PriorFamily.around(model, scale=1.0, tune="layer")
     check_prior_draw(model, family, train, seed, has_logit_per_class=loss in LOSSES.values())
     objective = GradientObjective(model, train, loss, settings.covariance, seed)
-    fit = fit_posterior(family, objective, train, settings, seed)
+    # Fused attention has no second derivative.
+    with backward_in_eval_mode(model), sdpa_kernel(SDPBackend.MATH):
+        fit = fit_posterior(family, objective, train, settings, seed)
     net = StochasticNet(model, fit.posterior)
     with seeded(seed, "measure"):
         measured_on = plug_in if settings.split == "test" else train
@@ -165,28 +182,30 @@ def fit_gradient_posterior(
             m=len(train),
             empirical=_expected_loss(net, train, loss),
             kl=fit.posterior.kl(fit.prior),
-            log_prior_choices=family.log_size,
+            log_prior_choices=family.log_size + accounts.nats,
             gradient=gradient.tolist(),
             label=label.tolist(),
             log_mgf=log_mgf.tolist(),
             full_covariance=settings.covariance == "full",
-            plug_ins_held_out=settings.split == "test",
+            plug_ins_held_out=settings.split == "test" and not overlap,
         )
-        return GradientFit(net, measurement, _expected_loss(net, further, loss))
+        return GradientFit(net, measurement, _expected_loss(net, further, loss), accounts)
 
 
 class GradientPosterior(Posterior[GradientSettings]):
     """Trained on the finite bound from its own data-free prior, so it needs no SGD solution."""
 
     name, settings_type = "gradient", GradientSettings
+    rows_version = 2
 
     def measure(self, problem: Problem) -> Artifact:
         model, data = problem.model().eval(), (problem.examples("train"), problem.examples("test"))
         fit = fit_gradient_posterior(model, *data, problem.loss, self.settings, problem.seed)
         # Standardising uses the held-out split, which has then helped to fit q.
-        held_out = fit.measurement.plug_ins_held_out and not problem.standardised
+        held_out = fit.measurement.plug_ins_held_out and not problem.standardisation
         measurement = replace(fit.measurement, plug_ins_held_out=held_out)
-        return Artifact(info={"measurement": asdict(measurement), "held_out": fit.further_loss})
+        info = {"measurement": asdict(measurement), "held_out": fit.further_loss}
+        return Artifact(info=info | {"note": "; ".join(fit.accounts.lines())})
 
     def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
         measurement = PosteriorMeasurement(**measured.info["measurement"])
@@ -194,7 +213,7 @@ class GradientPosterior(Posterior[GradientSettings]):
         row = value_row("posterior_gradient", bound.kind, bound.value, bound.empirical)
         row |= {
             "lam": bound.lam,
-            "log10_complexity": log10(bound.gradient + bound.label),
+            "log10_complexity": log10(bound.complexity),
             "kl": bound.kl,
             "confidence_term": bound.confidence_term,
             "posterior_t": bound.gradient,
@@ -202,4 +221,6 @@ class GradientPosterior(Posterior[GradientSettings]):
             "posterior_phi": bound.log_mgf,
             "held_out": measured.info["held_out"],
         }
+        if bound.note:
+            row["note"] = bound.note
         return [row]

@@ -10,9 +10,9 @@ from torch import nn
 from gradbound.bounds.evidence import Candidate
 from gradbound.bounds.whole import isotropic_kl
 from gradbound.checks import MOST_DRAWS, NULL, Checked, setting, whole
+from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
-from gradbound.measure.inspection import private_copy
 from gradbound.measure.layers import drawn_parameters, running_normalisations
 from gradbound.measure.losses import Loss
 from gradbound.measure.runtime import full_precision, torch_generator

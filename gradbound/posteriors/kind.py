@@ -10,6 +10,7 @@ from gradbound.bounds.evidence import Candidate
 from gradbound.checks import Checked
 from gradbound.measure.examples import Examples
 from gradbound.measure.losses import Loss
+from gradbound.measure.standardisation import Standardisation
 from gradbound.store.files import Artifact
 from gradbound.store.records import Row
 
@@ -32,14 +33,14 @@ class Problem(Protocol):
         """`prior.variance`, if the run has a Gaussian prior."""
 
     @property
-    def standardised(self) -> bool:
-        """Whether the inputs are scaled by the test split's mean and std."""
+    def standardisation(self) -> Standardisation | None:
+        """The test split's mean and std, if the examples have been scaled by them."""
 
     def examples(self, name: str) -> Examples:
         """The split "train" or "test", on the device."""
 
-    def initial_model(self) -> nn.Module:
-        """As its constructor makes it from the seed."""
+    def initial_model(self, seed: int | None = None) -> nn.Module:
+        """As its constructor makes it from the run's seed, or from another."""
 
     def model(self) -> nn.Module:
         """The initial model, with `model.weights` if there are any."""

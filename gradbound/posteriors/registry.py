@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradbound.posteriors.certificate import CertifiedPosterior
+from gradbound.posteriors.checkpoint import CheckpointPosterior
 from gradbound.posteriors.dziugaite_roy import DziugaiteRoyPosterior
 from gradbound.posteriors.gradient import GradientPosterior
 from gradbound.posteriors.isotropic import IsotropicPosterior
@@ -13,5 +14,6 @@ _KINDS: tuple[type[Posterior[Any]], ...] = (
     DziugaiteRoyPosterior,
     GradientPosterior,
     CertifiedPosterior,
+    CheckpointPosterior,
 )
 POSTERIORS = {kind.name: kind for kind in _KINDS}

@@ -109,7 +109,7 @@ class Apply(nn.Module):
         (Apply(lambda x: x - x.mean(0).detach()), r"couples.*layer 1 \(Apply\)"),
         (Apply(lambda x: functional.dropout(x, 0.5)), r"random in eval mode: layer 1"),
         (Apply(lambda x: x.detach()), "no gradient by the input"),
-        (Apply(lambda x: x[:, 0]), "must return logits"),
+        (Apply(lambda x: x[:, :, None]), "must return logits"),
         (Apply(lambda x: x * math.nan), "NaN or infinite"),
         (nn.Linear(4, 3), "fails on a batch of shape"),
     ],
@@ -211,6 +211,6 @@ def test_a_wide_net_is_probed_in_smaller_chunks_with_the_same_result(monkeypatch
     whole = gradbound.probe(model, data)
     assert max(sizes) == 100
     sizes.clear()
-    monkeypatch.setattr("gradbound.measure.gradients.CHUNK_FLOATS", 20 * 128 * 4 * 4)
+    monkeypatch.setattr("gradbound.measure.chunks.CPU_LAYER_FLOATS", 30 * 128 * 4 * 4)
     assert gradbound.probe(model, data).mean_grad_sq == pytest.approx(whole.mean_grad_sq, rel=1e-5)
-    assert max(sizes) == 20
+    assert max(sizes) == 30

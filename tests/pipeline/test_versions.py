@@ -25,6 +25,8 @@ COMMANDS = (
     ("posterior=gradient", "posterior.centre=initialisation", *SHORT),
     ("experiment=certify", "posterior.prior=learnt", "posterior.prior_epochs=1", *SHORT),
 )
+LATER_COMMANDS = (("posterior=checkpoint", *SHORT),)
+FORMAT_1_STAGES = ("train", "prior", "isotropic", "dziugaite_roy", "gradient", "certificate")
 STAGE_VERSIONS = {"train": TRAIN_VERSION, "prior": PRIOR_VERSION} | {
     name: kind.version for name, kind in POSTERIORS.items()
 }
@@ -34,16 +36,20 @@ KNOWN_VALUES = {
     ("train", 1): ("theorem_3_6", "test_loss", 2.18098),
     ("prior", 1): ("theorem_3_6", "mean_s", 0.00393084),
     ("isotropic", 1): ("theorem_3_6", "empirical", 2.24674),
-    ("dziugaite_roy", 1): ("dziugaite_roy", "kl", 1467.31),
+    ("dziugaite_roy", 2): ("dziugaite_roy", "kl", 1467.31),
     ("gradient", 1): ("posterior_gradient", "value", 2.48106),
-    ("certificate", 1): ("pac_bayes_kl", "kl", 1.61949),
+    ("certificate", 2): ("pac_bayes_kl", "kl", 1.61949),
+    ("checkpoint", 1): ("checkpoint", "empirical", 0.9365),
 }
 
 
 def test_each_stage_version_gives_its_known_value(gradbound_cli, out):
-    for command in COMMANDS:
+    for command in (*COMMANDS, *LATER_COMMANDS):
         gradbound_cli(*command, base=BASE)
-    results = gradbound.load_results(out).set_index("bound")
+    results = gradbound.load_results(out)
+    # A checkpoint's run has a row for its second network too.
+    second = results.posterior.eq("checkpoint") & results.bound.ne("checkpoint")
+    results = results[~second].set_index("bound")
     for stage, version in STAGE_VERSIONS.items():
         bound, column, value = KNOWN_VALUES[stage, version]
         assert results.loc[bound, column] == pytest.approx(value, rel=2e-3), stage
@@ -55,7 +61,7 @@ def test_format_1_opens_whole():
     for column in expected.dropna(axis=1, how="all"):
         pd.testing.assert_series_equal(found[column], expected[column], check_dtype=False)
     assert len(list(Records(FIXTURE).done.items())) == len(COMMANDS)
-    for stage in STAGE_VERSIONS:
+    for stage in FORMAT_1_STAGES:
         assert load_artifact(stored(FIXTURE, stage)[0]).info["origin"]["stage"] == stage
     (checkpoint,) = map(load_artifact, stored(FIXTURE, "checkpoints"))
     assert np.isfinite(checkpoint.arrays["momentum/1.weight"]).all()
@@ -67,6 +73,9 @@ def test_format_1_opens_whole():
 def test_format_1_is_reused_and_resumed(gradbound_cli, out):
     shutil.copytree(FIXTURE, out)
     for command in COMMANDS:
-        assert "0 runs to do" in gradbound_cli(*command, base=BASE)
+        gradbound_cli(*command, base=BASE)
+    # Certificates of version 1 were made without today's checks, so they alone are made again.
+    again = [stage for stage in FORMAT_1_STAGES if len(stored(out, stage)) > 1]
+    assert again == ["dziugaite_roy", "certificate"]
     gradbound_cli("prior=none", "train.epochs=2", base=BASE)
     assert not stored(out, "checkpoints")

@@ -1,7 +1,8 @@
-"""A certificate: how it reads, and how it is saved and loaded."""
+"""A certificate: what it holds, how it reads, and how it is saved and loaded."""
 
 import os
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,42 @@ from torch import Tensor, nn
 
 from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.risk import rounded_up
-from gradbound.errors import ModelError, StoreError
-from gradbound.measure.inspection import private_copy
+from gradbound.errors import ModelError, SettingError, StoreError
+from gradbound.measure.adapter import Interface, interface_of, set_interface
+from gradbound.measure.copying import private_copy
 from gradbound.measure.runtime import device_of, model_state, to_arrays, to_tensors
+from gradbound.measure.standardisation import Standardisation
 from gradbound.posteriors.certifying.held_out import HeldOutBound
+from gradbound.posteriors.certifying.one_network import DrawnNetwork
 from gradbound.posteriors.certifying.settings import CertifySettings
 from gradbound.posteriors.certifying.statement import LedgerEntry, ledger
 from gradbound.posteriors.certifying.verification import Verification, verify
+from gradbound.posteriors.gaussian.accounting import Accounts
 from gradbound.posteriors.gaussian.fit import PriorFamily
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
 from gradbound.store.files import Artifact, load_artifact, save_artifact
 
 NUMBERS = ("risk_bound", "kl", "n", "draws", "empirical_risk", "empirical_upper", "seed")
+# Files of the first release lack these.
+LATER_NUMBERS = ("repeats", "held_out_error")
+TEST_SET_BOUNDS = ("prior_test_set_bound", "test_set_bound")
 PRIOR_DESCRIPTIONS = {
     "fresh": "a fresh initialisation that saw no data",
     "learnt": "learnt on a random share of the data, which is not counted in n",
     "independent": "the given weights, declared independent of the data",
 }
+# A bound this far above the empirical risk, or an empirical risk this high, gets advice.
+WIDE_GAP, HIGH_RISK = 0.05, 0.25
 
 
 @dataclass(frozen=True, repr=False)
 class Certificate:
-    """With probability `confidence`, the 0-1 risk of `posterior` is at most `risk_bound`.
+    """With probability `confidence`, the 0-1 risk is at most `risk_bound`.
 
-    `draws` is N, `empirical_risk` is r̂, and `empirical_upper` is r⁺.
+    That is the risk of the stochastic net `posterior` or, with deterministic=True, of `network`.
+    `n` counts the examples that the prior never saw, and `kl` is KL(q‖p). `empirical_risk` is the
+    error on those examples, measured with `draws` weight draws, and `empirical_upper` is its upper
+    confidence limit. `repeats` counts the examples that equal an earlier one.
     """
 
     risk_bound: float
@@ -50,58 +63,129 @@ class Certificate:
     prior_indices: list[int]
     example_hashes: np.ndarray
     prior_test_set_bound: HeldOutBound | None = None
+    accounts: Accounts | None = None
+    input_hashes: np.ndarray | None = None
+    drawn: DrawnNetwork | None = None
+    repeats: int = 0
+    held_out_error: float | None = None
+    test_set_bound: HeldOutBound | None = None
     kind: str = field(default=CERTIFICATE, init=False)
 
     @property
+    def log_prior_choices(self) -> float:
+        """The logarithm of the number of priors that could have been used."""
+        return self.prior_family.log_size + (self.accounts or Accounts()).nats
+
+    @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
-        return ledger(self.settings, self.prior_family.log_size)
+        """Each δ that is spent, and the choices among which it is divided."""
+        return ledger(self.settings, self.prior_family.log_size, (self.accounts or Accounts()).nats)
 
     @property
     def confidence(self) -> float:
+        """One less the sum of the ledger."""
         return 1 - sum(entry.delta for entry in self.ledger)
 
     @property
     def prior(self) -> Gaussian:
+        """The prior p."""
         return self.prior_family.member(self.prior_indices)
 
+    @cached_property
+    def network(self) -> nn.Module:
+        """The ordinary module that a deterministic certificate covers, in eval mode."""
+        if self.drawn is None:
+            raise SettingError(
+                "This certificate covers the stochastic net in .posterior, and no single network. "
+                "Certify with deterministic=True for one."
+            )
+        return self.posterior.ordinary_module(self.drawn.weights)
+
     def __repr__(self) -> str:
+        risk, kl = f"{self.empirical_risk:.4g}", f"  KL              {self.kl:,.1f}"
+        if self.drawn:
+            covers = "the retrained network in .network, as it is,\n"
+            kl = f"  ln(q/p)         {self.drawn.log_ratio:,.1f}"
+        else:
+            covers = (
+                "the retrained stochastic net in .posterior, which draws fresh weights for\n"
+                "each prediction, "
+            )
+            risk += (
+                f", at most {rounded_up(self.empirical_upper)} "
+                f"(N = {self.draws:,} independent draws)"
+            )
         lines = [
             f"0-1 risk ≤ {rounded_up(self.risk_bound)} with confidence {self.confidence:.12g} "
             f"({self.kind}; inequality: {self.settings.inequality})",
-            "It covers the retrained stochastic net in .posterior, which draws fresh weights for",
-            "each prediction, on i.i.d. data. It does not cover the weights that were passed in.",
-            f"  empirical risk  {self.empirical_risk:.4g}, "
-            f"at most {rounded_up(self.empirical_upper)} (N = {self.draws:,} independent draws)",
-            f"  KL              {self.kl:,.1f} nats on n = {self.n:,} examples",
+            f"It covers {covers}on i.i.d. data. It does not cover the weights that were passed in.",
+            f"  empirical risk  {risk}",
+            f"{kl} nats on n = {self.n:,} examples",
             f"  prior           {PRIOR_DESCRIPTIONS[self.settings.prior]}",
+            *(f"  {line}" for line in (*self.assumptions(), *self.ledger)),
         ]
-        for entry in self.ledger:
-            shared = f", shared by {entry.choices} ({entry.log_choices:.1f} nats)"
+        if self.held_out_error is not None:
+            lines.append(f"  held-out error  {self.held_out_error:.4g}")
+        for whose, beside in (
+            ("the same predictor", self.test_set_bound),
+            ("the prior's mean network", self.prior_test_set_bound),
+        ):
+            if beside:
+                tighter = ", which is tighter" * (beside.risk_bound < self.risk_bound)
+                lines.append(f"Beside it, with its own δ, the test-set bound of {whose}{tighter}:")
+                lines.append(f"  {beside}")
+        return "\n".join([*lines, *self._advice()])
+
+    def assumptions(self) -> list[str]:
+        """What was declared, paid for or read in a particular way, as lines of text."""
+        lines = (self.accounts or Accounts()).lines()
+        if self.repeats:
             lines.append(
-                f"  δ = {entry.delta:<11g} for {entry.purpose}{shared * bool(entry.choices)}"
+                f"{self.repeats:,} examples equal an earlier one, and count as independent"
             )
-        if self.prior_test_set_bound:
-            lines.append(
-                "Beside it, with its own δ, the test-set bound of the prior's mean network:"
-            )
-            lines.append(f"  {self.prior_test_set_bound}")
-        return "\n".join(lines)
+        if interface_of(self.posterior.model).one_logit:
+            lines.append("the model's one logit means class 1 where it is above 0")
+        if self.posterior.standardisation:
+            lines.append("it takes raw inputs, and scales them by the saved mean and std")
+        return lines
+
+    def _advice(self) -> list[str]:
+        gap, fresh = self.risk_bound - self.empirical_risk, self.settings.prior == "fresh"
+        learnt = ['prior="learnt"'] * fresh
+        features = "fixed features (freeze a backbone and declare it in `independent`)"
+        if gap > max(WIDE_GAP, self.empirical_risk):
+            cause = "Most of the bound is the price of the weights"
+            remedies = [*learnt, features, "a smaller net", "more examples"]
+        elif self.empirical_risk > HIGH_RISK:
+            cause = "Most of the bound is the net's own error"
+            remedies = [*learnt, features, "more epochs" if fresh else "more prior_epochs"]
+        else:
+            return []
+        return [f"{cause}. Try {', or '.join(remedies)}.", "Count what you try in `choices`."]
 
     def to_artifact(self) -> Artifact:
-        family, beside = self.prior_family, self.prior_test_set_bound
+        """As it is saved (docs/store.md)."""
+        family, net, drawn = self.prior_family, self.posterior, self.drawn
         arrays = (
-            to_arrays(model_state(self.posterior.model), "prior/")
-            | to_arrays(self.posterior.q.mean, "mean/")
-            | to_arrays(self.posterior.q.std, "std/")
+            to_arrays(model_state(net.model), "prior/")
+            | to_arrays(net.q.mean, "mean/")
+            | to_arrays(net.q.std, "std/")
+            | to_arrays(drawn.weights if drawn else {}, "network/")
             | {"example_hashes": self.example_hashes}
         )
-        info = {name: getattr(self, name) for name in NUMBERS} | {
-            "settings": asdict(self.settings),
+        if self.input_hashes is not None:
+            arrays["input_hashes"] = self.input_hashes
+        if scale := net.standardisation:
+            arrays |= {"input_mean": scale.mean, "input_std": scale.std}
+        parts = {name: getattr(self, name) for name in (*TEST_SET_BOUNDS, "settings", "accounts")}
+        info = {name: getattr(self, name) for name in (*NUMBERS, *LATER_NUMBERS)} | {
+            **{name: part and asdict(part) for name, part in parts.items()},
             "family": {
                 key: getattr(family, key) for key in ("unit", "groups", "step", "low", "high")
             },
             "prior_indices": self.prior_indices,
-            "prior_test_set_bound": beside and asdict(beside),
+            "interface": asdict(interface_of(net.model)),
+            "drawn": drawn and {"number": drawn.number, "log_ratio": drawn.log_ratio},
         }
         return Artifact(arrays, {"certificate": info})
 
@@ -112,42 +196,59 @@ class Certificate:
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: nn.Module) -> "Certificate":
         """`model` gives the architecture. Its weights are neither used nor changed."""
-        if not Path(path).is_file():
-            raise StoreError(f"There is no certificate at {path}.")
-        artifact = load_artifact(Path(path))
-        if "certificate" not in artifact.info:
-            raise StoreError(f"{path} is a gradbound file, but not a certificate.")
-        return cls.from_artifact(artifact, model)
+        return cls.from_artifact(saved_certificate(Path(path)), model)
 
     @classmethod
     def from_artifact(cls, artifact: Artifact, model: nn.Module) -> "Certificate":
-        info: dict[str, Any] = artifact.info["certificate"]
-        network = private_copy(model)
-        _load_state(network, to_tensors(artifact.arrays, "prior/"))
-        mean, std = (
-            {n: t.to(device_of(network)) for n, t in to_tensors(artifact.arrays, prefix).items()}
-            for prefix in ("mean/", "std/")
-        )
-        names = [name for name, _ in network.named_parameters() if name in mean]
+        """From what `to_artifact` gave, in this release or an earlier one."""
+        info, arrays = artifact.info["certificate"], artifact.arrays
+        network = set_interface(private_copy(model), Interface.from_json(info.get("interface", {})))
+        load_state(network, to_tensors(arrays, "prior/"))
+        names = [name for name, _ in network.named_parameters() if f"mean/{name}" in arrays]
+
+        def weights(prefix: str) -> dict[str, Tensor]:
+            return {n: torch.tensor(arrays[prefix + n], device=device_of(network)) for n in names}
+
         centre = {name: network.get_parameter(name).detach() for name in names}
-        beside = info["prior_test_set_bound"]
+        scaled = "input_mean" in arrays
+        scale = Standardisation(arrays["input_mean"], arrays["input_std"]) if scaled else None
+        drawn, accounts = info.get("drawn"), info.get("accounts")
+        plain = {name: info[name] for name in (*NUMBERS, *LATER_NUMBERS) if name in info}
+        plain |= {name: HeldOutBound(**info[name]) for name in TEST_SET_BOUNDS if info.get(name)}
         return cls(
-            **{name: info[name] for name in NUMBERS},
+            **plain,
             settings=CertifySettings(**info["settings"]),
-            posterior=StochasticNet(network, Gaussian({name: mean[name] for name in names}, std)),
+            posterior=StochasticNet(network, Gaussian(weights("mean/"), weights("std/")), scale),
             prior_family=PriorFamily(centre, **info["family"]),
             prior_indices=info["prior_indices"],
-            example_hashes=artifact.arrays["example_hashes"],
-            prior_test_set_bound=beside and HeldOutBound(**beside),
+            example_hashes=arrays["example_hashes"],
+            accounts=accounts and Accounts(**accounts),
+            input_hashes=arrays.get("input_hashes"),
+            drawn=drawn and DrawnNetwork(**drawn, weights=weights("network/")),
         )
 
     def verify(self, data: Any, draws: int | None = None, seed: int | None = None) -> Verification:
-        """Check this certificate again from the data, or raise VerificationError."""
+        """Check this certificate again from the data, or raise VerificationError.
+
+        `data` must hold the n examples, in any order. `draws` and `seed` are for the fresh weight
+        draws; by default they are as many as before, from a new seed.
+        """
         return verify(self, data, draws, seed)
 
 
+def saved_certificate(path: Path) -> Artifact:
+    """The content of a file that holds a certificate."""
+    if not path.is_file():
+        raise StoreError(f"There is no certificate at {path}.")
+    artifact = load_artifact(path)
+    if "certificate" not in artifact.info:
+        raise StoreError(f"{path} is a gradbound file, but not a certificate.")
+    return artifact
+
+
 @torch.no_grad()
-def _load_state(model: nn.Module, saved: dict[str, Tensor]) -> None:
+def load_state(model: nn.Module, saved: dict[str, Tensor]) -> None:
+    """Every parameter and buffer, which must match in name, shape and type."""
     state = model_state(model)
     shapes = [{(n, t.shape, t.dtype) for n, t in tensors.items()} for tensors in (state, saved)]
     if different := sorted({name for name, *_ in shapes[0] ^ shapes[1]}):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,8 +15,18 @@ from gradbound.measure.runtime import seeded
 from gradbound.posteriors.certifying.settings import CertifySettings
 from gradbound.posteriors.gaussian.fit import default_epochs
 from gradbound.progress import progress
+from gradbound.seeds import numpy_generator
 
 BATCH_SIZE, SHIFT, WEIGHT_DECAY, LABEL_SMOOTHING = 128, 2, 0.05, 0.1
+
+
+def split_indices(count: int, prior_share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The prior's examples and the bound's. Blind to labels: a stratified share is not i.i.d."""
+    size = round(prior_share * count)
+    if not 2 <= size <= count - 2:
+        raise DataError(f"prior_share={prior_share} of {count} examples leaves one side under two.")
+    order = numpy_generator(seed, "prior share").permutation(count)
+    return np.sort(order[:size]), np.sort(order[size:])
 
 
 def augmented(x: Tensor, kinds: Sequence[str]) -> Tensor:

@@ -1,86 +1,120 @@
-"""From an ordinary model and its data to a certificate (docs/certificates.md)."""
+"""From a model and its data to a certificate (docs/certificates.md)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradbound.checks import SEED
-from gradbound.errors import ModelError, SettingError
+from gradbound.errors import ModelError
+from gradbound.measure.adapter import Interface, interface_of, set_interface
+from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import check_model, private_copy
-from gradbound.measure.runtime import isolated, seeded
+from gradbound.measure.inspection import check_model
+from gradbound.measure.layers import running_normalisations
+from gradbound.measure.repeats import Census
+from gradbound.measure.runtime import backward_in_eval_mode, seeded
+from gradbound.measure.user_data import joined
 from gradbound.posteriors.certifying import statement
 from gradbound.posteriors.certifying.certificate import Certificate
-from gradbound.posteriors.certifying.held_out import held_out_bound
-from gradbound.posteriors.certifying.learnt_prior import train_prior_mean
-from gradbound.posteriors.certifying.sample import (
-    example_hashes,
-    independent_examples,
-    split_indices,
-)
+from gradbound.posteriors.certifying.held_out import HeldOutBound
+from gradbound.posteriors.certifying.learnt_prior import split_indices, train_prior_mean
+from gradbound.posteriors.certifying.one_network import DrawnNetwork, draw_network
 from gradbound.posteriors.certifying.settings import CertifySettings
-from gradbound.posteriors.gaussian.fit import PriorFamily, check_prior_draw, fit_posterior
+from gradbound.posteriors.gaussian import accounting
+from gradbound.posteriors.gaussian.fit import Fit, PriorFamily, check_prior_draw, fit_posterior
 from gradbound.posteriors.gaussian.fresh import reinitialise
-from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
+from gradbound.posteriors.gaussian.frozen_part import past_frozen_part
+from gradbound.posteriors.gaussian.monte_carlo import estimate_risk, wrong_predictions
 from gradbound.posteriors.gaussian.net import StochasticNet
 from gradbound.posteriors.gaussian.risk_objective import RiskObjective
 
-PriorTrainer = Callable[[nn.Module, Tensor, Tensor], nn.Module | None]
+PriorTrainer = Callable[[nn.Module, Any, Tensor], nn.Module | None]
 
 
-def certify(
-    model: nn.Module,
-    data: Any,
-    seed: int = 0,
-    train_prior: PriorTrainer | None = None,
-    **settings: Any,
-) -> Certificate:
-    """Train a stochastic net of the model's architecture on `data`, and certify its 0-1 risk.
+@dataclass(frozen=True)
+class _Start:
+    """The prior's mean `model`, and the n examples that it never saw, as `network` takes them.
 
-    The model is left as it is, and its weights are used only with prior="independent".
-    data: an i.i.d. sample, as a Dataset, a DataLoader, or a pair (x, y).
-    train_prior: your own trainer for prior="learnt". It gets a freshly initialised copy of the
-        model and the prior's share (x, y), and must use no other part of `data`.
-    settings: the keys of conf/posterior/certificate.yaml, listed in docs/certificates.md.
+    `network` is the model, or its head if a frozen part has been run already. `rows` are the
+    places of the n examples in the data.
     """
-    if train_prior is not None and settings.setdefault("prior", "learnt") != "learnt":
-        raise SettingError('train_prior is not allowed with another prior than "learnt".')
-    checked = CertifySettings.from_mapping(settings)
-    with isolated():
-        network = private_copy(model)
-        examples = independent_examples(data, network)
-        return certify_examples(network, examples, checked, SEED.check("seed", seed), train_prior)
+
+    model: nn.Module
+    network: nn.Module
+    examples: Examples
+    rows: np.ndarray
 
 
-def _prior_network(
+def _trainable(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+
+def _by_users_trainer(
+    model: nn.Module, share: Examples, train_prior: PriorTrainer, seed: int
+) -> nn.Module:
+    interface = interface_of(model)
+    with seeded(seed, "prior training"):
+        ordinary = set_interface(model, Interface()).train()
+        returned = train_prior(ordinary, interface.unpacked(share.x), share.y)
+    trained = private_copy(model if returned is None else returned).to(share.x.device)
+    return set_interface(trained, interface)
+
+
+def _start(
     model: nn.Module,
-    examples: Examples,
+    census: Census,
+    x: Tensor,
     settings: CertifySettings,
     seed: int,
     train_prior: PriorTrainer | None,
-) -> tuple[nn.Module, Examples]:
-    """The prior's mean network, and the examples that it never saw."""
-    if settings.prior == "independent":
-        return model, examples
-    centre = settings.centre if settings.prior == "fresh" else "initialisation"
-    reinitialise(model, centre, settings.independent, seed)
-    if settings.prior == "fresh":
-        return model, examples
-    check_model(model, examples)
-    share, rest = map(examples.take, split_indices(len(examples), settings.prior_share, seed))
+) -> _Start:
+    learnt = settings.prior == "learnt"
+    # Such training needs the inputs themselves, or changes what comes before the head.
+    trains_whole = learnt and bool(
+        train_prior
+        or settings.augment
+        or any(_trainable(layer) or not layer.affine for layer in running_normalisations(model))
+    )
+    network, examples = (
+        (model, joined(census))
+        if trains_whole
+        else past_frozen_part(model, _trainable(model), census, x)
+    )
+    census.refuse_copies(settings.natural_repeats)
+    if not learnt:
+        return _Start(model, network, examples, np.arange(len(examples)))
+    check_model(network, examples)
+    share, rows = split_indices(len(examples), settings.prior_share, seed)
     if train_prior is None:
-        train_prior_mean(model, share, settings, seed)
-        return private_copy(model), rest
-    with seeded(seed, "prior training"):
-        returned = train_prior(model.train(), share.x, share.y)
-    return private_copy(model if returned is None else returned).to(rest.x.device), rest
+        train_prior_mean(network, examples.take(share), settings, seed)
+        model.zero_grad()
+    else:
+        model = _by_users_trainer(model, examples.take(share), train_prior, seed)
+    examples = examples.take(rows)
+    if trains_whole:
+        network, examples = past_frozen_part(model, _trainable(model), [examples], x)
+    return _Start(model, network, examples, rows)
 
 
-def certify_examples(
+def _best_network(
+    start: _Start, fit: Fit, bound: Callable[[float, float], float], count: int, seed: int
+) -> tuple[DrawnNetwork, float]:
+    """The draw with the least bound, and its empirical risk."""
+
+    def measured(number: int) -> tuple[DrawnNetwork, float]:
+        drawn = draw_network(fit.posterior, fit.prior, seed, number)
+        errors = wrong_predictions(start.network, start.examples, drawn.weights)
+        return drawn, errors / len(start.examples)
+
+    return min(map(measured, range(count)), key=lambda pair: bound(pair[1], pair[0].log_ratio))
+
+
+def certify_batches(
     model: nn.Module,
-    examples: Examples,
+    batches: Iterable[Examples],
     settings: CertifySettings,
     seed: int,
     train_prior: PriorTrainer | None = None,
@@ -90,45 +124,87 @@ def certify_examples(
         raise ModelError(
             "The weights of a TorchScript module cannot be redrawn. Pass it unscripted."
         )
-    model, examples = _prior_network(model.eval(), examples, settings, seed, train_prior)
-    family, n = PriorFamily.around(model, settings.scale, settings.tuning), len(examples)
-    check_prior_draw(model, family, examples, seed)
-    state = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    model, first, census = model.eval(), next(iter(batches)), Census(batches)
+    if settings.prior == "independent":
+        accounts = accounting.account_for_given(model, first.x)
+    else:
+        accounts = accounting.account(model, first.x, settings.independent)
+        centre = settings.centre if settings.prior == "fresh" else "initialisation"
+        reinitialise(model, centre, accounts.declared, seed)
+    check_prior_draw(model, PriorFamily.around(model, settings.scale, "none"), first, seed)
+    start = _start(model, census, first.x, settings, seed, train_prior)
+    model, network, examples, n = start.model, start.network, start.examples, len(start.examples)
+    family = PriorFamily.around(model, settings.scale, settings.tuning)
+    check_prior_draw(network, family, examples, seed)
+    before = accounting.snapshot(model)
 
-    def bound(upper: float, kl: float) -> float:
-        return statement.risk_bound(settings, upper, kl, n, family.log_size)
+    def bound(upper: float, divergence: float) -> float:
+        return statement.risk_bound(settings, upper, divergence, n, family.log_size + accounts.nats)
 
-    objective = RiskObjective(model, list(family.mean), examples, bound, settings.sharpness)
-    fit = fit_posterior(family, objective, examples, settings, seed)
-    posterior, kl = StochasticNet(model, fit.posterior), fit.posterior.kl(fit.prior)
-    _refuse_changed_buffers(model, state)
-    estimate = estimate_risk(posterior, examples, settings.draws, seed)
-    upper = statement.empirical_upper(settings, estimate.risk, estimate.draws)
-    beside = None
+    objective = RiskObjective(network, list(family.mean), examples, bound, settings.sharpness)
+    with backward_in_eval_mode(model):
+        fit = fit_posterior(family, objective, examples, settings, seed)
+    kl, drawn = fit.posterior.kl(fit.prior), None
+    if settings.deterministic:
+        draws = settings.candidates
+        drawn, risk = _best_network(start, fit, bound, draws, seed)
+    else:
+        estimate = estimate_risk(
+            StochasticNet(network, fit.posterior), examples, settings.draws, seed
+        )
+        risk, draws = estimate.risk, estimate.draws
+    upper, beside = statement.empirical_upper(settings, risk, draws), None
     if settings.prior != "fresh":
         delta = settings.delta + settings.delta_mc
-        beside = held_out_bound(model, examples, delta, settings.choices)
+        beside = HeldOutBound.of(wrong_predictions(network, examples), n, delta, settings.choices)
+    if changed := accounting.changed_since(model, before):
+        raise ModelError(
+            f"{changed[0]} changes in eval mode, so it learns from the bound's examples outside "
+            "the KL."
+        )
     return Certificate(
-        risk_bound=bound(upper, kl),
+        risk_bound=bound(upper, drawn.log_ratio if drawn else kl),
         kl=kl,
         n=n,
-        draws=estimate.draws,
-        empirical_risk=estimate.risk,
+        draws=draws,
+        empirical_risk=risk,
         empirical_upper=upper,
         seed=seed,
         settings=settings,
-        posterior=posterior,
+        posterior=StochasticNet(model, fit.posterior),
         prior_family=family,
         prior_indices=fit.indices,
-        example_hashes=example_hashes(examples),
+        example_hashes=census.example_hashes[start.rows],
         prior_test_set_bound=beside,
+        accounts=accounts,
+        input_hashes=np.unique(census.input_hashes),
+        drawn=drawn,
+        repeats=census.repeats,
     )
 
 
-def _refuse_changed_buffers(model: nn.Module, before: dict[str, Tensor]) -> None:
-    for name, buffer in model.named_buffers():
-        if name not in before or not torch.equal(buffer, before[name]):
-            raise ModelError(
-                f"The buffer {name} changes in eval mode, so it learns from the bound's examples "
-                "outside the KL."
-            )
+def against_held_out(certificate: Certificate, held_out: Iterable[Examples]) -> Certificate:
+    """The certificate with its held-out error and test-set bound, unless that error refutes it."""
+    net, settings, census = certificate.posterior, certificate.settings, Census(held_out)
+    x = next(iter(held_out)).x
+    network, examples = past_frozen_part(net.model, list(net.q.mean), census, x)
+    count = terms = len(examples)
+    if certificate.drawn:
+        error = wrong_predictions(network, examples, certificate.drawn.weights) / count
+    else:
+        wanted = min(count, certificate.draws)
+        found = estimate_risk(
+            StochasticNet(network, net.q), examples, wanted, certificate.seed, "test"
+        )
+        error, terms = found.risk, found.draws
+    statement.refuse_contradicted(certificate.risk_bound, error, terms)
+    if prior_bound := certificate.prior_test_set_bound:
+        prior_error = wrong_predictions(network, examples) / count
+        statement.refuse_contradicted(prior_bound.risk_bound, prior_error, count)
+    # The binomial bound needs a draw for each example, and examples that shaped nothing.
+    assert certificate.input_hashes is not None
+    seen = np.isin(census.input_hashes, certificate.input_hashes).any() or census.has_copies()
+    applies = terms == count and not net.standardisation and (settings.natural_repeats or not seen)
+    delta = settings.delta + settings.delta_mc
+    beside = HeldOutBound.of(round(error * count), count, delta, settings.choices)
+    return replace(certificate, held_out_error=error, test_set_bound=beside if applies else None)

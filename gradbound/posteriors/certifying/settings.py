@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gradbound.checks import (
     COUNT,
+    FLAG,
     MOST_EPOCHS,
     MOST_WEIGHT_DRAWS,
     NULL,
@@ -38,6 +39,9 @@ class CertifySettings(FitSettings, conf="posterior/certificate"):
     delta_mc: float = setting(PROBABILITY)
     choices: int = setting(COUNT)
     draws: int | None = setting(whole(1, MOST_WEIGHT_DRAWS) | NULL)
+    natural_repeats: bool = setting(FLAG, unkeyed=False)
+    deterministic: bool = setting(FLAG, unkeyed=False)
+    candidates: int = setting(whole(1, 10_000), unkeyed=16)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,10 +1,15 @@
-"""A certificate's numbers, and the arithmetic that turns them into a bound. No torch."""
+"""A certificate's numbers, and the arithmetic that turns them into a bound."""
 
 import math
 from dataclasses import dataclass
 
-from gradbound.bounds.risk import CATONI_BETAS, INEQUALITIES, monte_carlo_upper
+from gradbound.bounds.binary_kl import kl_inverse_lower
+from gradbound.bounds.risk import CATONI_BETAS, INEQUALITIES, monte_carlo_upper, rounded_up
+from gradbound.errors import VerificationError
 from gradbound.posteriors.certifying.settings import CertifySettings
+
+# The chance that held-out data from the same distribution speaks against a true bound.
+FALSE_ALARM = 1e-4
 
 
 @dataclass(frozen=True)
@@ -16,30 +21,63 @@ class LedgerEntry:
     log_choices: float
     choices: str
 
+    def __str__(self) -> str:
+        shared = f", shared by {self.choices} ({self.log_choices:.1f} nats)" if self.choices else ""
+        return f"δ = {self.delta:<11g} for {self.purpose}{shared}"
 
-def ledger(settings: CertifySettings, log_prior_choices: float) -> tuple[LedgerEntry, LedgerEntry]:
-    searched = [f"{settings.choices} searched settings"] if settings.choices > 1 else []
-    grids, log_choices = list(searched), math.log(settings.choices) + log_prior_choices
-    if log_prior_choices:
-        grids.append("the grid of prior scales")
-    if settings.inequality == "catoni":
-        grids.append(f"{len(CATONI_BETAS)} values of β")
-        log_choices += math.log(len(CATONI_BETAS))
+
+def ledger(
+    settings: CertifySettings, log_scales: float, log_constants: float = 0.0
+) -> tuple[LedgerEntry, ...]:
+    """`log_scales` and `log_constants` are the logarithms of how many priors there could be."""
+    searched = {f"{settings.choices} searched settings": math.log(settings.choices)}
+    paid = searched | {
+        "the grid of prior scales": log_scales,
+        "the values of undeclared constants": log_constants,
+        f"{len(CATONI_BETAS)} values of β": math.log(len(CATONI_BETAS))
+        * (settings.inequality == "catoni"),
+    }
+
+    def entry(purpose: str, delta: float, costs: dict[str, float]) -> LedgerEntry:
+        names = ", ".join(name for name, nats in costs.items() if nats)
+        return LedgerEntry(purpose, delta, sum(costs.values()), names)
+
+    if settings.deterministic:
+        paid[f"{settings.candidates} drawn networks"] = math.log(settings.candidates)
+        return (entry("the sample and the draw", settings.delta + settings.delta_mc, paid),)
     return (
-        LedgerEntry("the sample", settings.delta, log_choices, ", ".join(grids)),
-        LedgerEntry(
-            "the weight draws", settings.delta_mc, math.log(settings.choices), "".join(searched)
-        ),
+        entry("the sample", settings.delta, paid),
+        entry("the weight draws", settings.delta_mc, searched),
     )
 
 
 def empirical_upper(settings: CertifySettings, empirical_risk: float, draws: int) -> float:
+    """r⁺. One network's empirical risk is counted, not estimated."""
+    if settings.deterministic:
+        return empirical_risk
     return monte_carlo_upper(empirical_risk, draws, settings.delta_mc / settings.choices)
 
 
 def risk_bound(
-    settings: CertifySettings, upper: float, kl: float, n: int, log_prior_choices: float
+    settings: CertifySettings, upper: float, divergence: float, n: int, log_prior_choices: float
 ) -> float:
-    """Dividing δ among H priors is the same as adding ln H to the KL, and cannot underflow."""
-    inequality = INEQUALITIES[settings.inequality]
-    return inequality(upper, kl + log_prior_choices, n, settings.delta / settings.choices)
+    """`divergence` is KL(q‖p), or ln(q/p) at the weights of one drawn network.
+
+    Dividing δ among H priors is the same as adding ln H to it, and cannot underflow.
+    """
+    delta, nats = settings.delta, divergence + log_prior_choices
+    if settings.deterministic:
+        delta, nats = delta + settings.delta_mc, nats + math.log(settings.candidates)
+    return INEQUALITIES[settings.inequality](upper, max(0.0, nats), n, delta / settings.choices)
+
+
+def refuse_contradicted(bound: float, error: float, independent_terms: int) -> None:
+    """Raise if an `error` rate on held-out data is above the bound beyond chance."""
+    lower = kl_inverse_lower(error, -math.log(FALSE_ALARM) / independent_terms)
+    if lower > bound:
+        raise VerificationError(
+            f"The held-out error of {error:.4g} contradicts the bound of {rounded_up(bound)} "
+            "beyond chance, so no certificate is given. Either the two sets come from different "
+            "distributions, or the bound's examples are not independent, or the prior, the "
+            "preprocessing or what was declared independent has seen them."
+        )

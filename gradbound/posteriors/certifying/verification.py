@@ -1,24 +1,47 @@
 """Checking a saved certificate again from the data. It never yields a new bound."""
 
+import logging
 import math
 import secrets
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.func import functional_call
 
 from gradbound.bounds.binary_kl import kl_inverse_lower
 from gradbound.checks import COUNT
 from gradbound.errors import VerificationError
-from gradbound.measure.inspection import check_model, private_copy
+from gradbound.measure.chunks import chunk_size, in_chunks
+from gradbound.measure.copying import private_copy
+from gradbound.measure.examples import Examples
+from gradbound.measure.inspection import check_model
+from gradbound.measure.repeats import Census, hashes_of, refuse_resampling
 from gradbound.measure.runtime import isolated, model_state
+from gradbound.measure.standardisation import Standardisation
+from gradbound.measure.user_data import stream_for
 from gradbound.posteriors.certifying import statement
-from gradbound.posteriors.certifying.sample import find_examples, independent_examples
-from gradbound.posteriors.gaussian.fresh import natural_std, reinitialise
-from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
+from gradbound.posteriors.certifying.held_out import HeldOutBound
+from gradbound.posteriors.certifying.one_network import draw_network
+from gradbound.posteriors.gaussian.accounting import constants_nats, is_declared
+from gradbound.posteriors.gaussian.fit import PriorFamily
+from gradbound.posteriors.gaussian.fresh import reinitialise
+from gradbound.posteriors.gaussian.frozen_part import past_frozen_part
+from gradbound.posteriors.gaussian.monte_carlo import count_errors, estimate_risk
+from gradbound.posteriors.gaussian.net import StochasticNet
 
 if TYPE_CHECKING:
     from gradbound.posteriors.certifying.certificate import Certificate
+
+log = logging.getLogger(__name__)
+
+# Another processor rounds differently, and may turn a prediction whose two best logits are closer
+# than this share of their size.
+ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -30,52 +53,160 @@ class Verification:
     draws: int
 
 
-def _require_equal(name: str, saved: float, recomputed: float) -> None:
+def require_equal(name: str, saved: float, recomputed: float) -> None:
+    """Up to the rounding of float64."""
     if not math.isclose(saved, recomputed, rel_tol=1e-9, abs_tol=1e-9):
         raise VerificationError(
             f"The saved {name} is {saved!r}, but it comes out as {recomputed!r}."
         )
 
 
-def _check_prior(certificate: "Certificate") -> None:
-    family, settings, model = (
+@dataclass(frozen=True)
+class Selection:
+    """The examples with these hashes, in whatever order they now come, and scaled if need be.
+
+    Examples that the user has already scaled are found too. `of_inputs` hashes ignore the labels.
+    """
+
+    batches: Iterable[Examples]
+    hashes: np.ndarray
+    standardisation: Standardisation | None = None
+    of_inputs: bool = False
+
+    def __iter__(self) -> Iterator[Examples]:
+        wanted = Counter(self.hashes.tolist())
+        for batch in self.batches:
+            scaled = [
+                Examples(scale(batch.x), batch.y) for scale in [self.standardisation] if scale
+            ]
+            for form in (*scaled, batch):
+                found = []
+                for index, value in enumerate(hashes_of(form)[self.of_inputs].tolist()):
+                    if wanted[value]:
+                        wanted[value] -= 1
+                        found.append(index)
+                if found:
+                    yield form if len(found) == len(form) else form.take(np.array(found))
+                    break
+        if missing := wanted.total():
+            raise VerificationError(
+                f"{missing:,} of the certificate's {len(self.hashes):,} examples are not "
+                "in this data. It must be the same data, with the same preprocessing."
+            )
+
+
+def _check_prior(certificate: "Certificate", x: Tensor) -> None:
+    family, settings, accounts = (
         certificate.prior_family,
         certificate.settings,
-        certificate.posterior.model,
+        certificate.accounts,
     )
-    if not all(family.low <= index <= family.high for index in certificate.prior_indices):
+    model = certificate.posterior.model
+    rebuilt = private_copy(model)
+    for name, parameter in rebuilt.named_parameters():
+        parameter.requires_grad_(name in family.mean)
+    paid = PriorFamily.around(rebuilt, settings.scale, settings.tuning)
+    on_grid = all(paid.low <= index <= paid.high for index in certificate.prior_indices)
+    grid = [(f.groups, f.step, f.low, f.high) for f in (family, paid)]
+    if not on_grid or grid[0] != grid[1]:
         raise VerificationError("The prior's scale is not on the grid that was paid for.")
     for name, unit in family.unit.items():
-        _require_equal(f"prior scale of {name}", unit, settings.scale * natural_std(model, name))
+        require_equal(f"prior scale of {name}", unit, paid.unit[name])
+    if settings.prior == "independent":
+        return
+    if accounts and constants_nats(model, x, settings.independent) > accounts.nats:
+        raise VerificationError("The model uses constants that the certificate did not pay for.")
     if settings.prior == "fresh":
-        rebuilt = private_copy(model)
-        for name, parameter in rebuilt.named_parameters():
-            parameter.requires_grad_(name in family.mean)
-        reinitialise(rebuilt, settings.centre, settings.independent, certificate.seed)
+        # Files of the first release do not list what was kept: it is all that the patterns cover.
+        kept = {name for name in model_state(model) if is_declared(name, settings.independent)}
+        kept &= accounts.declared.keys() if accounts else kept
+        reinitialise(rebuilt, settings.centre, kept, certificate.seed)
+        saved = model_state(model)
         for name, tensor in model_state(rebuilt).items():
-            if not torch.equal(tensor, model_state(model)[name]):
+            if not torch.equal(tensor, saved[name]):
                 raise VerificationError(f"The prior's {name} is not the fresh one of its seed.")
+
+
+def close_calls(logits: Tensor) -> Tensor:
+    """Which predictions another processor's rounding could turn."""
+    best = logits.topk(2, dim=-1).values
+    margin = best[..., 0] - best[..., 1]
+    return (margin > 0) & (margin <= ROUNDING * logits.abs().amax(-1))
+
+
+@torch.no_grad()
+def recount(
+    saved: int, model: nn.Module, examples: Examples, weights: dict[str, Tensor], slack: int = 0
+) -> int:
+    """One network's errors, which may differ from those `saved` by its close calls and `slack`."""
+
+    def counts(chunk: Examples) -> Tensor:
+        logits = functional_call(model, weights, (chunk.x.clone(),))
+        return torch.stack([count_errors(logits, chunk.y), close_calls(logits).sum()])[:, None]
+
+    errors, close = in_chunks(examples, counts, chunk_size(model, examples)).sum(1)
+    if abs(errors - saved) > close + slack:
+        raise VerificationError(
+            f"The network differs from the labels {errors:,} times, and not the saved {saved:,}."
+        )
+    return int(errors)
+
+
+def _checked_divergence(certificate: "Certificate") -> float:
+    q, prior, saved = certificate.posterior.q, certificate.prior, certificate.drawn
+    require_equal("KL", certificate.kl, kl := q.kl(prior))
+    if certificate.settings.deterministic != (saved is not None):
+        raise VerificationError("The saved settings and the saved network do not belong together.")
+    if saved is None:
+        return kl
+    drawn = draw_network(q, prior, certificate.seed, saved.number)
+    same = all(torch.equal(weight, saved.weights[name]) for name, weight in drawn.weights.items())
+    if not (same and 0 <= saved.number < certificate.settings.candidates):
+        raise VerificationError("The network is not one of the draws that were paid for.")
+    require_equal("ln(q/p)", saved.log_ratio, drawn.log_ratio)
+    return drawn.log_ratio
+
+
+def _check_arithmetic(certificate: "Certificate", n: int) -> None:
+    settings = certificate.settings
+    upper = statement.empirical_upper(settings, certificate.empirical_risk, certificate.draws)
+    require_equal("n", certificate.n, n)
+    divergence = _checked_divergence(certificate)
+    require_equal("r⁺", certificate.empirical_upper, upper)
+    bound = statement.risk_bound(settings, upper, divergence, n, certificate.log_prior_choices)
+    require_equal("bound", certificate.risk_bound, bound)
+    for beside in filter(None, (certificate.prior_test_set_bound, certificate.test_set_bound)):
+        again = HeldOutBound.of(beside.errors, beside.n, beside.delta, settings.choices)
+        require_equal("test-set bound", beside.risk_bound, again.risk_bound)
 
 
 def verify(
     certificate: "Certificate", data: Any, draws: int | None = None, seed: int | None = None
 ) -> Verification:
+    """See `Certificate.verify`."""
     settings, net = certificate.settings, certificate.posterior
+    wanted = certificate.draws if draws is None else COUNT.check("draws", draws)
+    refuse_resampling(data)
     with isolated():
-        examples = find_examples(independent_examples(data, net.model), certificate.example_hashes)
-        check_model(net.mean_model(), examples)
-        _check_prior(certificate)
-        kl = net.q.kl(certificate.prior)
-        upper = statement.empirical_upper(settings, certificate.empirical_risk, certificate.draws)
-        log_choices = certificate.prior_family.log_size
-        bound = statement.risk_bound(settings, upper, kl, len(examples), log_choices)
-        _require_equal("n", certificate.n, len(examples))
-        _require_equal("KL", certificate.kl, kl)
-        _require_equal("r⁺", certificate.empirical_upper, upper)
-        _require_equal("bound", certificate.risk_bound, bound)
-        wanted = certificate.draws if draws is None else COUNT.check("draws", draws)
+        stream = stream_for(net.model, data)
+        first = next(iter(stream))
+        check_model(net.module_at(net.q.mean), first)
+        _check_prior(certificate, first.x)
+        census = Census(Selection(stream, certificate.example_hashes, net.standardisation))
+        network, examples = past_frozen_part(net.model, list(net.q.mean), census, first.x)
+        _check_arithmetic(certificate, len(examples))
+        # Files of the first release could not declare their repeats natural.
+        if certificate.accounts is None and census.has_copies():
+            log.warning("%d of the certificate's examples repeat an earlier one.", census.repeats)
+        elif certificate.accounts and census.repeats > certificate.repeats:
+            raise VerificationError(f"{census.repeats:,} examples repeat, more than it states.")
+        if drawn := certificate.drawn:
+            saved = round(certificate.empirical_risk * len(examples))
+            require_equal("empirical risk", certificate.empirical_risk, saved / len(examples))
+            risk = recount(saved, network, examples, drawn.weights) / len(examples)
+            return Verification(risk, risk, 1)
         seed = secrets.randbits(62) if seed is None else seed
-        fresh = estimate_risk(net, examples, wanted, seed, "verification")
+        fresh = estimate_risk(StochasticNet(network, net.q), examples, wanted, seed, "verification")
     lower = kl_inverse_lower(fresh.risk, math.log(2 / settings.delta_mc) / fresh.draws)
     if lower > certificate.empirical_upper:
         raise VerificationError(

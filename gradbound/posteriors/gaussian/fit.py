@@ -62,6 +62,7 @@ class PriorFamily:
 
     @property
     def group_count(self) -> int:
+        """How many scales are chosen."""
         return len(set(self.groups.values()))
 
     @property
@@ -70,6 +71,7 @@ class PriorFamily:
         return self.group_count * math.log(self.high - self.low + 1)
 
     def member(self, indices: list[int]) -> Gaussian:
+        """The prior with these indices, one for each group."""
         std = {
             name: mean.new_tensor(
                 self.unit[name] * math.exp(self.step * indices[self.groups[name]])
@@ -88,12 +90,15 @@ def check_prior_draw(
 ) -> None:
     """At a draw, because at the prior's mean a layer of zeros would hide what comes before it."""
     with seeded(seed, "check"):
-        drawn = StochasticNet(model, family.member([0] * family.group_count)).sample_model()
+        prior = family.member([0] * family.group_count)
+        drawn = StochasticNet(model, prior).module_at(prior.draw())
     check_model(drawn, examples, has_logit_per_class)
     refuse_foreign_parameters(drawn, examples)
 
 
 class Objective(Protocol):
+    """A bound, as the fit needs it."""
+
     def batch_loss(self, q: Gaussian, batch: Examples, warmed: float) -> Tensor:
         """The part of the bound that depends on data. `warmed` rises from 0 to 1."""
 
@@ -103,6 +108,8 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Fit:
+    """The fitted posterior, and the member of the family that was chosen as its prior."""
+
     posterior: Gaussian
     prior: Gaussian
     indices: list[int]

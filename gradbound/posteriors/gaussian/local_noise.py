@@ -35,6 +35,7 @@ class LocalNoise(TorchFunctionMode):
         self._misused: set[int] = set()
 
     def misused(self) -> set[int]:
+        """The ids of the weights for which sampling pre-activations was not an exact draw."""
         uses = Counter(key for layer in self.layers for key in layer)
         return self._misused | {key for key, count in uses.items() if count > 1}
 

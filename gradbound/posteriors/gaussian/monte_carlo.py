@@ -8,8 +8,10 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 
+from gradbound.measure.chunks import chunk_size, halving, in_chunks
 from gradbound.measure.examples import Examples
 from gradbound.measure.runtime import full_precision, seeded
 from gradbound.posteriors.gaussian.net import StochasticNet, noisy_forward
@@ -31,6 +33,8 @@ class Schedule:
 
 @dataclass(frozen=True)
 class RiskEstimate:
+    """r̂, and the number N of independent weight draws behind it."""
+
     risk: float
     draws: int
 
@@ -51,9 +55,11 @@ def count_errors(logits: Tensor, labels: Tensor) -> Tensor:
     return ((logits.argmax(-1) != labels) | logits.isnan().any(-1)).sum()
 
 
-def _dense_errors(net: StochasticNet, local: list[str], examples: Examples, passes: int) -> Tensor:
+def _dense_errors(
+    net: StochasticNet, local: list[str], examples: Examples, passes: int, size: int
+) -> Tensor:
     errors = examples.y.new_zeros(())
-    for chunk in progress(list(examples.chunks(2 * examples.chunk_size)), "Monte Carlo", "chunk"):
+    for chunk in progress(list(examples.chunks(2 * size)), "Monte Carlo", "chunk"):
         first_moments: list[Tensor] = []
         for _ in range(passes):
             logits = noisy_forward(net.model, net.q, local, {}, chunk.x, first_moments)
@@ -61,27 +67,55 @@ def _dense_errors(net: StochasticNet, local: list[str], examples: Examples, pass
     return errors
 
 
+def _estimate(net: StochasticNet, examples: Examples, draws: int | None, size: int) -> RiskEstimate:
+    local, shared = net.partition(examples.x)
+    if draws is None:
+        drawn = sum(net.q.mean[name].numel() for name in shared)
+        draws = max(FEWEST_DRAWS, min(USUAL_DRAWS, int(DEFAULT_DRAWN_FLOATS / max(drawn, 1))))
+    n, plan = len(examples), schedule(len(examples), draws, bool(shared))
+    if not shared and plan.passes:
+        errors = _dense_errors(net, local, examples, plan.passes, size)
+        return RiskEstimate(int(errors) / plan.draws, plan.draws)
+    if plan.passes:
+        order = torch.arange(n).repeat(plan.passes)
+    else:
+        order = torch.randint(n, (plan.draws * plan.block,))
+    errors = examples.y.new_zeros(())
+    blocks = order.to(examples.y.device).view(plan.draws, plan.block)
+    passes = blocks.split(net.blocks_at_once(shared, plan.block, size))
+    for indices in progress(passes, "Monte Carlo", "chunk"):
+        logits = net.block_logits(examples.x[indices], local, shared)
+        errors += count_errors(logits, examples.y[indices])
+    return RiskEstimate(int(errors) / len(order), plan.draws)
+
+
 @torch.no_grad()
 def estimate_risk(
     net: StochasticNet, examples: Examples, draws: int | None, seed: int, purpose: str = "bound"
 ) -> RiskEstimate:
-    with seeded(seed, "monte carlo", purpose), full_precision():
-        local, shared = net.partition(examples.x)
-        if draws is None:
-            drawn = sum(net.q.mean[name].numel() for name in shared)
-            draws = max(FEWEST_DRAWS, min(USUAL_DRAWS, int(DEFAULT_DRAWN_FLOATS / max(drawn, 1))))
-        n, plan = len(examples), schedule(len(examples), draws, bool(shared))
-        if not shared and plan.passes:
-            errors = _dense_errors(net, local, examples, plan.passes)
-            return RiskEstimate(int(errors) / plan.draws, plan.draws)
-        if plan.passes:
-            order = torch.arange(n).repeat(plan.passes)
-        else:
-            order = torch.randint(n, (plan.draws * plan.block,))
-        at_once = net.blocks_at_once(shared, plan.block, examples.chunk_size)
-        errors = examples.y.new_zeros(())
-        blocks = order.to(examples.y.device).view(plan.draws, plan.block)
-        for indices in progress(blocks.split(at_once), "Monte Carlo", "chunk"):
-            logits = net.block_logits(examples.x[indices], local, shared)
-            errors += count_errors(logits, examples.y[indices])
-        return RiskEstimate(int(errors) / len(order), plan.draws)
+    """From at least `draws` draws. With None, from as many as take about a minute.
+
+    The noise depends on the posterior as well as the seed. Otherwise a user who tunes at one seed
+    would tune the posterior to that very noise.
+    """
+
+    def estimate(size: int) -> RiskEstimate:
+        with seeded(seed, "monte carlo", purpose, net.q.fingerprint()), full_precision():
+            return _estimate(net, examples, draws, size)
+
+    on_cpu = examples.x.is_cpu
+    return halving(examples.chunk_size if on_cpu else chunk_size(net.model, examples), estimate)
+
+
+@torch.no_grad()
+def wrong_predictions(
+    model: nn.Module, examples: Examples, weights: dict[str, Tensor] | None = None
+) -> int:
+    """Of one fixed network: the model, with `weights` in place of its own if they are given."""
+
+    def errors(chunk: Examples) -> Tensor:
+        x = chunk.x.clone()
+        logits = functional_call(model, weights, (x,)) if weights else model(x)
+        return count_errors(logits, chunk.y)[None]
+
+    return int(in_chunks(examples, errors, chunk_size(model, examples)).sum())

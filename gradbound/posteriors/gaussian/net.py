@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from gradbound.errors import ModelError
-from gradbound.measure.inspection import dtype_of, private_copy
-from gradbound.measure.runtime import device_of, full_precision
+from gradbound.measure.adapter import Interface, interface_of, set_interface
+from gradbound.measure.copying import dtype_of, private_copy
+from gradbound.measure.runtime import device_of, full_precision, to_arrays
+from gradbound.measure.standardisation import Standardisation
+from gradbound.measure.user_data import as_inputs
 from gradbound.posteriors.gaussian.local_noise import LocalNoise, find_local_parameters
+from gradbound.store.files import digest
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,10 @@ class Gaussian:
             drawn[name] = torch.addcmul(mean, self.std[name], noise)
         return drawn
 
+    def fingerprint(self) -> str:
+        """A hash of every mean and std, from which each posterior gets noise of its own."""
+        return digest(None, to_arrays(self.mean, "mean/") | to_arrays(self.std, "std/"))
+
     def kl(self, prior: "Gaussian") -> float:
         """KL(self‖prior) in float64, of exactly the numbers that draws are made from."""
         total = 0.0
@@ -57,6 +65,8 @@ def noisy_forward(
     first_moments: list[Tensor] | None = None,
 ) -> Tensor:
     """Logits with the `drawn` weights, and a fresh draw of the `local` ones for every example."""
+    if len(x) == 1 and interface_of(model).needs_pairs:
+        return noisy_forward(model, q, local, drawn, torch.cat([x, x]), first_moments)[:1]
     weights = drawn | {name: q.mean[name] for name in local}
     if not local:
         return functional_call(model, weights, (x.clone(),))
@@ -72,22 +82,36 @@ def noisy_forward(
 
 
 class StochasticNet:
-    """The classifier that draws fresh weights from q for every prediction."""
+    """The classifier that draws fresh weights from q for every prediction.
 
-    def __init__(self, model: nn.Module, q: Gaussian) -> None:
-        self.model, self.q = model.eval(), q
+    `model` takes standardised inputs, if there is a `standardisation`. `predict` and the modules
+    that are handed out take the raw ones.
+    """
+
+    def __init__(
+        self, model: nn.Module, q: Gaussian, standardisation: Standardisation | None = None
+    ) -> None:
+        self.model, self.q, self.standardisation = model.eval(), q, standardisation
         self._vectorise = True
 
     def mean_model(self) -> nn.Module:
         """An ordinary module at q's mean. No certificate covers it."""
-        return self._module_at(self.q.mean)
+        return self.ordinary_module(self.q.mean)
 
     def sample_model(self) -> nn.Module:
         """An ordinary module at one draw from q, by torch's global generator."""
-        return self._module_at(self.q.draw())
+        return self.ordinary_module(self.q.draw())
+
+    def ordinary_module(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """A copy at these weights, which is called as the user's own model is."""
+        model = set_interface(self.module_at(weights), Interface())
+        if self.standardisation:
+            model.register_forward_pre_hook(self.standardisation.before_forward, prepend=True)
+        return model
 
     @torch.no_grad()
-    def _module_at(self, weights: Mapping[str, Tensor]) -> nn.Module:
+    def module_at(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """A copy of `model` at these weights."""
         model = private_copy(self.model)
         for name, values in weights.items():
             model.get_parameter(name).copy_(values)
@@ -99,6 +123,7 @@ class StochasticNet:
         return local, [name for name in self.q.mean if name not in local]
 
     def blocks_at_once(self, shared: list[str], block: int, chunk_size: int) -> int:
+        """How many blocks of examples, each with its own draw of `shared`, fit one pass."""
         drawn = sum(self.q.mean[name].numel() for name in shared)
         floats = DRAWN_FLOATS_AT_ONCE * (32 if device_of(self.model).type == "cuda" else 1)
         return max(1, min(chunk_size // block, floats // max(drawn, 1)))
@@ -117,6 +142,8 @@ class StochasticNet:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     return vmap(forward, randomness="different")(drawn, blocks)
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:
                 log.debug("vmap does not support this model; looping over draws: %s", error)
                 self._vectorise = False
@@ -125,8 +152,9 @@ class StochasticNet:
     @torch.no_grad()
     def predict(self, x: Any) -> Tensor:
         """A class for each input, each from its own draw by torch's global generator."""
-        x = torch.as_tensor(x, device=device_of(self.model))
-        x = x.to(dtype_of(self.model)) if x.is_floating_point() else x
+        x = interface_of(self.model).packed(as_inputs(x), dtype_of(self.model))
+        x = x.to(device_of(self.model))
+        x = self.standardisation(x) if self.standardisation else x
         local, shared = self.partition(x)
         parts = x[:, None].split(self.blocks_at_once(shared, 1, 512))
         with full_precision():

@@ -1,0 +1,129 @@
+"""The library's entry point to risk certificates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from gradbound.api.arguments import public, settings_among
+from gradbound.checks import SEED
+from gradbound.errors import SettingError
+from gradbound.measure.copying import private_copy
+from gradbound.measure.repeats import refuse_resampling
+from gradbound.measure.user_data import adapt_to, stream_for
+from gradbound.posteriors.certifying.certificate import Certificate
+from gradbound.posteriors.certifying.procedure import (
+    PriorTrainer,
+    against_held_out,
+    certify_batches,
+)
+from gradbound.posteriors.certifying.settings import CertifySettings
+
+
+@public
+def certify(
+    model: nn.Module,
+    data: Any,
+    seed: int = 0,
+    train_prior: PriorTrainer | None = None,
+    *,
+    held_out: Any = None,
+    deterministic: bool = CertifySettings.deterministic,
+    candidates: int = CertifySettings.candidates,
+    choices: int = CertifySettings.choices,
+    prior: str | None = None,
+    centre: str = CertifySettings.centre,
+    prior_scale: float | None = CertifySettings.prior_scale,
+    tune_scale: str | None = CertifySettings.tune_scale,
+    independent: str | Sequence[str] = CertifySettings.independent,
+    natural_repeats: bool = CertifySettings.natural_repeats,
+    prior_share: float = CertifySettings.prior_share,
+    prior_epochs: int | None = CertifySettings.prior_epochs,
+    prior_learning_rate: float = CertifySettings.prior_learning_rate,
+    augment: str | Sequence[str] = CertifySettings.augment,
+    epochs: int | None = CertifySettings.epochs,
+    batch_size: int = CertifySettings.batch_size,
+    learning_rate: float = CertifySettings.learning_rate,
+    warmup: float = CertifySettings.warmup,
+    sharpness: float = CertifySettings.sharpness,
+    inequality: str = CertifySettings.inequality,
+    delta: float = CertifySettings.delta,
+    delta_mc: float = CertifySettings.delta_mc,
+    draws: int | None = CertifySettings.draws,
+) -> Certificate:
+    """Train a net of the model's architecture on `data`, and certify its 0-1 risk.
+
+    It fits a Gaussian posterior q over the trainable weights, from a prior p that never saw n of
+    the examples. With probability 1 − δ − δ′ the risk of the stochastic net is at most
+
+        kl⁻¹(r⁺, (KL(q‖p) + ln(2√n/δ))/n),
+
+    where r⁺ is an upper confidence limit on its error on those examples (Langford and Seeger 2001;
+    Maurer 2004). With `deterministic`, one network w is drawn from q. Its counted error takes the
+    place of r⁺, and ln(q/p)(w) that of the KL (Rivasplata et al. 2020).
+
+    Args:
+        model: Any classifier. It is left as it is. Its trainable weights are used only with
+            prior="independent".
+        data: An i.i.d. sample: a Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
+        seed: Decides the prior, the split and every draw.
+        train_prior: Your own trainer for a learnt prior. It gets a freshly initialised copy of the
+            model and the prior's share (x, y), and must use no other part of `data`.
+        held_out: Further labelled examples. They give the held-out error and the test-set bound,
+            and VerificationError is raised if they contradict the certificate.
+        deterministic: Certify one ordinary network, `certificate.network`.
+        candidates: How many networks are drawn for that. The best is kept, and all are paid for.
+        choices: How many settings, architectures and seeds you might report the best of. Count
+            all that you could have chosen, not only those that you ran.
+        prior: "fresh" is our own initialisation, and the default without `train_prior`. "learnt"
+            is trained on a random share of the data, which then leaves n. "independent" declares
+            that the given weights never saw the data.
+        centre: A fresh prior's mean, "initialisation" or "zero". Zero is better for nets of a few
+            thousand weights.
+        prior_scale: The prior's std in units of 1/√fan-in. By default 1 if fresh, else 0.1.
+        tune_scale: Fit that scale for each "layer", as one "global" number, or "none". Each scale
+            is chosen from 33 values, at ln 33 nats. By default "layer" if fresh, else "global".
+        independent: Names or patterns of frozen parameters, buffers and other tensors that never
+            saw the data, such as a pretrained backbone.
+        natural_repeats: Declares that equal examples were drawn independently, as in discrete data.
+        prior_share: The share of the data that trains a learnt prior.
+        prior_epochs: Of that training, by AdamW. By default 10, or enough for 500 steps.
+        prior_learning_rate: The peak rate of that training.
+        augment: Any of "shift" and "flip", for the images that train the prior.
+        epochs: Of Adam on the posterior. By default 10, or enough for 1,500 steps.
+        batch_size: Of that fit.
+        learning_rate: Of that fit, in units of the prior's std.
+        warmup: The share of the fit over which the KL term is switched on.
+        sharpness: The slope of the sigmoid that stands in for the 0-1 loss during the fit.
+        inequality: "kl", "mcallester" or "catoni".
+        delta: δ, the chance that the sample misleads.
+        delta_mc: δ′, the chance that the weight draws mislead. One network needs none, so there it
+            is added to δ.
+        draws: The least number of weight draws behind r⁺. By default 150,000, or as few as 2,000
+            for a large convolutional net.
+
+    Returns:
+        The certificate. Printing it shows what it covers and what it assumes.
+
+    Examples:
+        >>> import torch, gradbound
+        >>> y = torch.arange(1000) % 2
+        >>> x = torch.randn(1000, 5) + 3 * y[:, None]
+        >>> certificate = gradbound.certify(torch.nn.Linear(5, 2), (x, y), deterministic=True)
+        >>> certificate.risk_bound < 0.2, certificate.kind
+        (True, 'certificate')
+        >>> certificate.network(x).shape
+        torch.Size([1000, 2])
+    """
+    if prior is None:
+        prior = CertifySettings.prior if train_prior is None else "learnt"
+    if train_prior is not None and prior != "learnt":
+        raise SettingError('train_prior is not allowed with another prior than "learnt".')
+    settings, seed = settings_among(CertifySettings, locals()), SEED.check("seed", seed)
+    refuse_resampling(data)
+    refuse_resampling(held_out)
+    network = private_copy(model)
+    batches = adapt_to(network, data)
+    further = None if held_out is None else stream_for(network, held_out)
+    certificate = certify_batches(network, batches, settings, seed, train_prior)
+    return certificate if further is None else against_held_out(certificate, further)

@@ -1,0 +1,94 @@
+"""The library's entry point to the whole bounds of the paper's Table 1."""
+
+from typing import Any
+
+from torch import nn
+
+from gradbound.api.arguments import DELTA, LOSS, public
+from gradbound.api.probes import DRAWS, probe_prior
+from gradbound.bounds.catalogue import evaluate_bounds
+from gradbound.bounds.draws import summarise
+from gradbound.bounds.evidence import Candidate, Evidence
+from gradbound.bounds.whole import Bound
+from gradbound.checks import NULL, POSITIVE, PROBABILITY, SEED
+from gradbound.config.settings import PriorSettings
+from gradbound.errors import ModelError
+from gradbound.measure.copying import private_copy
+from gradbound.measure.inspection import check_model, refuse_foreign_parameters
+from gradbound.measure.losses import LOSSES, Loss, resolve_loss
+from gradbound.measure.repeats import Census, refuse_resampling
+from gradbound.measure.user_data import as_examples
+from gradbound.posteriors.isotropic import IsotropicSettings, probe_isotropic
+
+
+@public
+def whole_bound(
+    model: nn.Module,
+    train: Any,
+    held_out: Any,
+    variance: float | None = PriorSettings.variance,
+    *,
+    lam: float | None = None,
+    delta: float = DELTA,
+    loss: str | Loss = LOSS,
+    covariance: str | float = PriorSettings.covariance,
+    draws: int = DRAWS,
+    posterior_draws: int = IsotropicSettings.draws,
+    natural_repeats: bool = False,
+    seed: int = 0,
+) -> dict[str, Bound]:
+    """The whole bounds of the paper's Table 1, around the model's own weights ŵ.
+
+    By the paper's Theorem 2.1, for the prior p = N(0, variance·I) and q = N(ŵ, σ_q² I),
+
+        E_q L_D ≤ E_q L_S + (C + KL(q‖p) + ln(1/δ))/λ,
+
+    where L_D and L_S are the true and the training loss. Each bound has its own complexity term C,
+    and σ_q is the best of 16 values. All are estimates, with no guarantee: for one, use `certify`.
+
+    Args:
+        model: A trained classifier without normalisation layers. It is left as it is.
+        train: Its m examples: a Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
+        held_out: Other examples, on which C is measured.
+        variance: Of the prior.
+        lam: λ. By default m.
+        delta: δ.
+        loss: "nll", "hinge", or a function from (outputs, labels) to one loss ≥ 0 for each example.
+        covariance: Of each class: "diagonal", "max", "full", or a variance as a number.
+        draws: How many draws from the prior measure C.
+        posterior_draws: How many draws from q measure E_q L_S, each on its own block of `train`.
+        natural_repeats: Declares that equal examples were drawn independently, as in discrete data.
+        seed: Decides every draw.
+
+    Returns:
+        Each bound by its name, such as "theorem_3_6", "alquier" or "germain". It has `value` and
+        `kind`, and its parts in `complexity` and `posterior`.
+
+    Examples:
+        >>> import torch, gradbound
+        >>> y = torch.arange(2000) % 2
+        >>> x = torch.randn(2000, 5) + y[:, None]
+        >>> train, held_out = (x[:1000], y[:1000]), (x[1000:], y[1000:])
+        >>> bound = gradbound.whole_bound(torch.nn.Linear(5, 2), train, held_out)["theorem_3_6"]
+        >>> bound.value > bound.posterior.loss, bound.kind
+        (True, 'estimate')
+    """
+    variance, delta = POSITIVE.check("variance", variance), PROBABILITY.check("delta", delta)
+    lam, seed = (POSITIVE | NULL).check("lam", lam), SEED.check("seed", seed)
+    settings = IsotropicSettings.from_mapping({"draws": posterior_draws}, "posterior_")
+    refuse_resampling(train)
+    network, loss = private_copy(model), resolve_loss(loss)
+    examples = as_examples(train, network, needs_gradients=True, as_logits=loss in LOSSES.values())
+    Census.of(examples).refuse_copies(natural_repeats)
+    check_model(network, examples, has_logit_per_class=loss in LOSSES.values())
+    refuse_foreign_parameters(network, examples)
+    around = probe_isotropic(network, examples, loss, variance, settings, seed).info
+    if not around["candidates"]:
+        raise ModelError(f"This model has {around['note']}. Use certify.")
+    prior = probe_prior(model, held_out, variance, draws, loss, covariance, seed=seed)
+    m, candidates = len(examples), [Candidate(**found) for found in around["candidates"]]
+    lam = lam or float(m)
+    summary = summarise(prior.blocks, [lam], m)
+    return evaluate_bounds(
+        Evidence(summary, lam, m, variance, prior.linear_weights, delta, candidates)
+    )
