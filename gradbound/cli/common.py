@@ -15,14 +15,18 @@ from gradbound.checks import refuse_unknown
 from gradbound.errors import GradboundError, SettingError, StoreError
 
 
-def parser_for(program: str, description: str, examples: str) -> argparse.ArgumentParser:
-    """A parser that takes `key=value` pairs, and ends its help with the examples."""
+def parser_for(
+    program: str, description: str, examples: str, file: str | None = None
+) -> argparse.ArgumentParser:
+    """A parser of `key=value` pairs, which follow a file if `file` describes one."""
     parser = argparse.ArgumentParser(
         program,
         description=description,
         epilog=examples,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    if file:
+        parser.add_argument("file", help=file)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings")
     return parser
 

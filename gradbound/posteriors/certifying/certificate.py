@@ -213,7 +213,7 @@ class Certificate:
         scaled = "input_mean" in arrays
         scale = Standardisation(arrays["input_mean"], arrays["input_std"]) if scaled else None
         drawn, accounts = info.get("drawn"), info.get("accounts")
-        plain = {name: info[name] for name in (*NUMBERS, *LATER_NUMBERS) if name in info}
+        plain = {name: info[name] for name in (*NUMBERS, *info.keys() & set(LATER_NUMBERS))}
         plain |= {name: HeldOutBound(**info[name]) for name in TEST_SET_BOUNDS if info.get(name)}
         return cls(
             **plain,

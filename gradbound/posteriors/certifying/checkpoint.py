@@ -207,13 +207,15 @@ class CheckpointBound:
             input_hashes=artifact.arrays["unlabelled_hashes"],
         )
 
-    def verify(self, data: Any, unlabelled: Any, seed: int | None = None) -> Verification:
+    def verify(
+        self, data: Any, unlabelled: Any, draws: int | None = None, seed: int | None = None
+    ) -> Verification:
         """Check the certificate on `data` and the disagreement, or raise VerificationError.
 
         What it returns is the rate of disagreement that it found.
         """
         certificate, n = self.certificate, len(self.input_hashes)
-        certificate.verify(data, seed=seed)
+        certificate.verify(data, draws, seed)
         require_equal("number of unlabelled inputs", self.n, n)
         total = min(1.0, certificate.risk_bound + self.disagreement_upper)
         require_equal("bound on the checkpoint", self.risk_bound, total)

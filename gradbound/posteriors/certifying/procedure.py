@@ -23,6 +23,7 @@ from gradbound.posteriors.certifying.held_out import HeldOutBound
 from gradbound.posteriors.certifying.learnt_prior import split_indices, train_prior_mean
 from gradbound.posteriors.certifying.one_network import DrawnNetwork, draw_network
 from gradbound.posteriors.certifying.settings import CertifySettings
+from gradbound.posteriors.certifying.verification import recount
 from gradbound.posteriors.gaussian import accounting
 from gradbound.posteriors.gaussian.fit import Fit, PriorFamily, check_prior_draw, fit_posterior
 from gradbound.posteriors.gaussian.fresh import reinitialise
@@ -183,13 +184,21 @@ def certify_batches(
     )
 
 
-def against_held_out(certificate: Certificate, held_out: Iterable[Examples]) -> Certificate:
-    """The certificate with its held-out error and test-set bound, unless that error refutes it."""
+def against_held_out(
+    certificate: Certificate, held_out: Iterable[Examples], again: bool = False
+) -> Certificate:
+    """The certificate with its held-out error and test-set bound, unless that error refutes it.
+
+    `again` says that the ones which it holds are of these examples, and must be borne out.
+    """
     net, settings, census = certificate.posterior, certificate.settings, Census(held_out)
     x = next(iter(held_out)).x
     network, examples = past_frozen_part(net.model, list(net.q.mean), census, x)
     count = terms = len(examples)
-    if certificate.drawn:
+    saved = certificate.held_out_error if again else None
+    if certificate.drawn and saved is not None:
+        error = recount(round(saved * count), network, examples, certificate.drawn.weights) / count
+    elif certificate.drawn:
         error = wrong_predictions(network, examples, certificate.drawn.weights) / count
     else:
         wanted = min(count, certificate.draws)
@@ -198,12 +207,14 @@ def against_held_out(certificate: Certificate, held_out: Iterable[Examples]) -> 
         )
         error, terms = found.risk, found.draws
     statement.refuse_contradicted(certificate.risk_bound, error, terms)
+    if saved is not None and not certificate.drawn:
+        statement.refuse_other_rate(saved, error, terms)
     if prior_bound := certificate.prior_test_set_bound:
         prior_error = wrong_predictions(network, examples) / count
         statement.refuse_contradicted(prior_bound.risk_bound, prior_error, count)
     # The binomial bound needs a draw for each example, and examples that shaped nothing.
-    assert certificate.input_hashes is not None
-    seen = np.isin(census.input_hashes, certificate.input_hashes).any() or census.has_copies()
+    used = certificate.input_hashes
+    seen = used is None or np.isin(census.input_hashes, used).any() or census.has_copies()
     applies = terms == count and not net.standardisation and (settings.natural_repeats or not seen)
     delta = settings.delta + settings.delta_mc
     beside = HeldOutBound.of(round(error * count), count, delta, settings.choices)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gradbound.bounds.binary_kl import kl_inverse_lower
+from gradbound.bounds.binary_kl import kl_inverse, kl_inverse_lower
 from gradbound.bounds.risk import CATONI_BETAS, INEQUALITIES, monte_carlo_upper, rounded_up
 from gradbound.errors import VerificationError
 from gradbound.posteriors.certifying.settings import CertifySettings
@@ -80,4 +80,14 @@ def refuse_contradicted(bound: float, error: float, independent_terms: int) -> N
             "beyond chance, so no certificate is given. Either the two sets come from different "
             "distributions, or the bound's examples are not independent, or the prior, the "
             "preprocessing or what was declared independent has seen them."
+        )
+
+
+def refuse_other_rate(saved: float, found: float, independent_terms: int) -> None:
+    """Raise if two Monte Carlo estimates of one held-out error lie further apart than chance."""
+    budget = math.log(4 / FALSE_ALARM) / independent_terms
+    low, high = sorted((saved, found))
+    if kl_inverse_lower(high, budget) > kl_inverse(low, budget):
+        raise VerificationError(
+            f"The saved held-out error is {saved:.4g}, but it comes out as {found:.4g}."
         )

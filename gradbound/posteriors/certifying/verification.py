@@ -178,6 +178,10 @@ def _check_arithmetic(certificate: "Certificate", n: int) -> None:
     for beside in filter(None, (certificate.prior_test_set_bound, certificate.test_set_bound)):
         again = HeldOutBound.of(beside.errors, beside.n, beside.delta, settings.choices)
         require_equal("test-set bound", beside.risk_bound, again.risk_bound)
+    if of_prior := certificate.prior_test_set_bound:
+        require_equal("n of the prior's test-set bound", of_prior.n, n)
+    if own := certificate.test_set_bound:
+        require_equal("held-out error", certificate.held_out_error or 0, own.empirical_risk)
 
 
 def verify(
@@ -200,6 +204,8 @@ def verify(
             log.warning("%d of the certificate's examples repeat an earlier one.", census.repeats)
         elif certificate.accounts and census.repeats > certificate.repeats:
             raise VerificationError(f"{census.repeats:,} examples repeat, more than it states.")
+        if beside := certificate.prior_test_set_bound:
+            recount(beside.errors, network, examples, {})
         if drawn := certificate.drawn:
             saved = round(certificate.empirical_risk * len(examples))
             require_equal("empirical risk", certificate.empirical_risk, saved / len(examples))

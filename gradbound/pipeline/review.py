@@ -1,0 +1,194 @@
+"""Checking a certificate's file against a data set, as a reviewer would (docs/certificates.md).
+
+The file is not trusted: nothing that it names is imported, but for our own architectures.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradbound import models
+from gradbound.errors import SettingError, StoreError, VerificationError
+from gradbound.measure.copying import dtype_of, private_copy
+from gradbound.measure.examples import Examples
+from gradbound.measure.repeats import hashes_of
+from gradbound.measure.runtime import isolated, model_state
+from gradbound.measure.standardisation import Standardisation
+from gradbound.measure.user_data import as_examples, joined
+from gradbound.models.spec import BUILT_IN, ModelSpec
+from gradbound.pipeline.inputs import CommandCache, RunInputs
+from gradbound.pipeline.run import Run
+from gradbound.posteriors.certifying.certificate import Certificate, saved_certificate
+from gradbound.posteriors.certifying.checkpoint import CheckpointBound
+from gradbound.posteriors.certifying.held_out import HeldOutBound
+from gradbound.posteriors.certifying.learnt_prior import split_indices
+from gradbound.posteriors.certifying.procedure import against_held_out
+from gradbound.posteriors.certifying.verification import recount, require_equal
+
+HOW_TO_GIVE_A_MODEL = (
+    "Give it on the command line, such as model=custom model._target_=my_module.Net."
+)
+
+
+@dataclass(frozen=True)
+class Review:
+    """A bound that passed, what was `checked` of it, and what had to be `trusted`."""
+
+    bound: Certificate | CheckpointBound
+    checked: list[str]
+    trusted: list[str]
+
+
+def _built_in_model(saved: dict[str, Any] | None) -> ModelSpec:
+    if saved is None:
+        raise SettingError(f"The file does not say which model it is for. {HOW_TO_GIVE_A_MODEL}")
+    arguments = {key: value for key, value in saved.items() if key != "weights"}
+    ours = [BUILT_IN + name for name in models.__all__]
+    # Hydra would build a nested target too, and resolve a `${…}`.
+    text = json.dumps([value for key, value in arguments.items() if key != "_target_"])
+    special = any(key.startswith("_") for key in arguments.keys() - {"_target_"})
+    if arguments.get("_target_") not in ours or special or "{" in text:
+        raise SettingError(
+            f"The file is for the model {arguments.get('_target_')!r}, which is not built in, and "
+            f"code that a file names is never imported. {HOW_TO_GIVE_A_MODEL}"
+        )
+    return ModelSpec.from_mapping(arguments)
+
+
+def _check_splits(inputs: RunInputs, fingerprints: dict[str, str]) -> None:
+    for name, fingerprint in fingerprints.items():
+        if inputs.split(name).fingerprint != fingerprint:
+            raise VerificationError(
+                f"The {name} split of dataset={inputs.run.dataset.name} is not the one that the "
+                "certificate was made with."
+            )
+
+
+def _restore_standardisation(certificate: Certificate, inputs: RunInputs) -> None:
+    """Files of the first release lack the mean and std. Later ones must hold the test split's."""
+    net, expected = certificate.posterior, Standardisation.like(inputs.split("test"))
+    saved = net.standardisation = net.standardisation or expected
+    if not (np.allclose(saved.mean, expected.mean) and np.allclose(saved.std, expected.std)):
+        raise VerificationError("The saved mean and std are not those of the test split.")
+
+
+def _scaled(certificate: Certificate, examples: Examples) -> Examples:
+    net = certificate.posterior
+    x = examples.x.to(dtype_of(net.model))
+    return Examples(net.standardisation(x) if net.standardisation else x, examples.y)
+
+
+def _bound_rows(certificate: Certificate, count: int) -> np.ndarray:
+    settings = certificate.settings
+    if settings.prior != "learnt":
+        return np.arange(count)
+    return split_indices(count, settings.prior_share, certificate.seed)[1]
+
+
+def _check_sample(certificate: Certificate, sample: Examples, is_in_order: bool) -> None:
+    """A bound on some of the examples would be false if they had been picked."""
+    rows = _bound_rows(certificate, len(sample))
+    if len(rows) != certificate.n:
+        raise VerificationError(
+            f"The certificate counts {certificate.n:,} examples, but this data gives {len(rows):,}."
+        )
+    if is_in_order and certificate.settings.prior == "learnt":
+        hashes = hashes_of(_scaled(certificate, sample.take(rows)))[0]
+        if not np.array_equal(hashes, certificate.example_hashes):
+            raise VerificationError("The bound's examples are not those that its seed sets aside.")
+
+
+def _differing_declared(certificate: Certificate, built: nn.Module) -> list[str]:
+    """Another processor may round a computed constant, such as a filter, differently."""
+    saved, own = model_state(certificate.posterior.model), model_state(built)
+    return [
+        name
+        for name in (certificate.accounts.declared if certificate.accounts else ())
+        if name in own and not torch.allclose(saved[name].double(), own[name].double(), atol=1e-6)
+    ]
+
+
+def _trusted(certificate: Certificate, differing: list[str]) -> list[str]:
+    settings = certificate.settings
+    lines = [
+        "the examples are an i.i.d. sample",
+        f"the result was chosen from no more than {settings.choices:,} settings",
+    ]
+    if settings.prior == "learnt":
+        lines.append("the prior was trained on its own share of the examples alone")
+    if differing:
+        lines.append(f"{len(differing)} declared tensors that the model does not build itself")
+    if settings.independent or settings.prior == "independent":
+        lines.append("what is declared independent never saw the examples")
+    return lines
+
+
+def _check_labelled_checkpoint(
+    bound: CheckpointBound, saved: dict[str, Any], test: Examples
+) -> int:
+    choices = bound.certificate.settings.choices
+    again = HeldOutBound.of(saved["errors"], len(test), saved["delta"], choices)
+    require_equal("test-set bound", saved["risk_bound"], again.risk_bound)
+    network = private_copy(bound.network)
+    return recount(saved["errors"], network, as_examples((test.x, test.y), network), {})
+
+
+def _review(path: Path, run: Run, has_model: bool, draws: int | None, seed: int | None) -> Review:
+    artifact = saved_certificate(path)
+    info, made_with = artifact.info, artifact.info.get("origin", {}).get("inputs", {})
+    spec = run.model if has_model else _built_in_model(made_with.get("model"))
+    raw = replace(run.dataset, standardise=False)
+    run = replace(run, model=spec, dataset=raw, seed=info["certificate"]["seed"])
+    inputs = RunInputs(run, CommandCache(), run.device)
+    _check_splits(inputs, made_with.get("data", {}))
+    model = inputs.model()
+    checkpoint = CheckpointBound.load(path, model) if "checkpoint" in info else None
+    certificate = (
+        checkpoint.certificate if checkpoint else Certificate.from_artifact(artifact, model)
+    )
+    if made_with.get("standardise") or certificate.posterior.standardisation:
+        _restore_standardisation(certificate, inputs)
+    differing = _differing_declared(certificate, model)
+    if differing and not has_model and "weights" not in made_with["model"]:
+        raise VerificationError(f"The saved {differing[0]} is not the one that the model builds.")
+
+    train, test = inputs.examples("train"), inputs.examples("test")
+    # A file of the user's own examples is split in two when it is read.
+    uses_all = not made_with and len(_bound_rows(certificate, len(train))) < certificate.n
+    sample = joined([train, test]) if uses_all else train
+    _check_sample(certificate, sample, bool(made_with))
+    checked = [f"the prior, the arithmetic and the error on all {certificate.n:,} examples"]
+    if checkpoint:
+        found = checkpoint.verify((sample.x, sample.y), test.x, draws, seed)
+        checked.append(f"the disagreement, which is {found.empirical_risk:.4g}")
+        if saved := info.get("checkpoint_test_set_bound"):
+            error = _check_labelled_checkpoint(checkpoint, saved, test) / len(test)
+            checked.append(f"the checkpoint's error on the test split, which is {error:.4g}")
+    else:
+        certificate.verify((sample.x, sample.y), draws, seed)
+    if not uses_all:
+        again = against_held_out(certificate, [_scaled(certificate, test)], bool(made_with))
+        whose = "the second network's" if checkpoint else "the"
+        checked.append(f"{whose} error on the test split, which is {again.held_out_error:.4g}")
+    trusted = _trusted(certificate, differing)
+    trusted += ["the checkpoint never saw the test split"] * bool(checkpoint)
+    return Review(checkpoint or certificate, checked, trusted)
+
+
+def review(
+    path: Path, run: Run, has_model: bool, draws: int | None = None, seed: int | None = None
+) -> Review:
+    """Raise VerificationError on any difference.
+
+    `run` gives the data and the device, and the model too if it `has_model`.
+    """
+    try:
+        with isolated():
+            return _review(path, run, has_model, draws, seed)
+    except KeyError as error:
+        raise StoreError(f"{path} is not a whole certificate: it lacks {error}.") from error
