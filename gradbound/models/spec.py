@@ -88,7 +88,7 @@ class ModelSpec:
             arguments = {
                 key: rules[key].check(f"model.{key}", value) if key in rules else value
                 for key, value in arguments.items()
-                if (key, value) not in (("width", None), ("activation", "relu"))
+                if (key, value) != ("width", None)
             }
         if weights is not None:
             weights = str(Path(TEXT.check("model.weights", weights)).expanduser().absolute())

@@ -170,7 +170,7 @@ class RunInputs:
 
     def _model_identity(self) -> dict[str, Any]:
         def find() -> dict[str, Any]:
-            identity = dict(self.run.model.arguments)
+            identity = self.run.model.keyed()
             if fingerprint := self._fingerprint():
                 identity["fingerprint"] = fingerprint.value
             if path := self.run.model.weights:

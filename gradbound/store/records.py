@@ -163,6 +163,16 @@ class FailedRun(TypedDict):
     traceback: NotRequired[str]
 
 
+def _implied(flat: dict[str, Any]) -> dict[str, Any]:
+    """What a run used if it was stored before these settings existed."""
+    implied: dict[str, Any] = {}
+    if flat.get("model._target_") in ("gradbound.models.mlp", "gradbound.models.cnn"):
+        implied["model.activation"] = "relu"
+    if "train.epochs" in flat:
+        implied |= {"train.optimizer": "torch.optim.SGD", "train.weight_decay": 0.0}
+    return {key: value for key, value in implied.items() if key not in flat}
+
+
 def flat_settings(config: RunConfig) -> dict[str, Any]:
     """Every setting under the name that the user types, such as `model.depth`.
 
@@ -186,7 +196,7 @@ def flat_settings(config: RunConfig) -> dict[str, Any]:
         nested = group.pop("options" if key == "dataset" else "arguments", {})
         for name, item in (group | nested).items():
             add(f"{key}.{name}", item)
-    return flat
+    return flat | _implied(flat)
 
 
 Stored = TypeVar("Stored")

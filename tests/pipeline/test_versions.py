@@ -79,3 +79,9 @@ def test_format_1_is_reused_and_resumed(gradbound_cli, out):
     assert again == ["dziugaite_roy", "certificate"]
     gradbound_cli("prior=none", "train.epochs=2", base=BASE)
     assert not stored(out, "checkpoints")
+
+
+def test_a_run_stored_before_a_setting_existed_shows_the_value_that_it_used():
+    used = gradbound.load_results(FIXTURE).query("train == 'sgd'")
+    newer = used[["model.activation", "train.optimizer", "train.weight_decay"]].drop_duplicates()
+    assert newer.to_numpy().tolist() == [["relu", "torch.optim.SGD", 0]]
