@@ -1,0 +1,47 @@
+import math
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from tutorials import follow
+
+import gradbound
+
+FEW_DRAWS = ("prior.draws=2", "prior.examples=100", "posterior.draws=2", "posterior.examples=100")
+
+
+def test_the_study_ends_in_a_latex_table_and_a_plot():
+    small = ("model.width=4", "train.epochs=1", "train.batch_size=1000", "train.track_probes=50")
+    settings = {"gradbound": (*small, *FEW_DRAWS, "prior.compare_full=false")}
+    followed = follow("tutorials/study.md", settings=settings)
+    assert "Plan: 18 runs to do in 6 jobs, with 18 models to train" in followed.printed[0]
+    own = gradbound.load_results("study").query("bound == 'my_study.mcallester'")
+    assert set(own.kind) == {"estimate"} and set(own.loss) == {"my_study.brier"}
+    # An untrained net gives each class about the same probability.
+    assert list(own.mean_loss) == pytest.approx([0.45] * 18, abs=0.02)
+    penalty = ((own.kl + math.log(2 * math.sqrt(4000) / 0.01)) / 8000) ** 0.5
+    assert list(own.value) == pytest.approx(list(own.empirical + penalty))
+    report = Path("study/report")
+    latex = report / "table_value_by_model.activation_by_train.weight_decay_by_bound.tex"
+    cells = [line.split(" & ") for line in latex.read_text().splitlines() if " & " in line][1:]
+    means = own.groupby(["model.activation", "train.weight_decay"]).value.mean()
+    table = {(row[0], float(row[1])): float(row[2].split()[0]) for row in cells}
+    assert table == pytest.approx(means.to_dict(), rel=1e-3) and ("relu", 1e-4) in table
+    plot = report / "value_vs_train.weight_decay_by_model.activation.pdf"
+    assert plot.read_bytes().startswith(b"%PDF")
+    assert list(followed.names["means"].index) == list(means.index)
+
+
+def test_one_row_of_table_1_is_reproduced():
+    demo = {"PROFILE=cpu": "PROFILE=demo", "outputs/cpu": "outputs/demo"}
+    settings = {"gradbound": ("model.width=4", "seed=0", "device=cpu", *FEW_DRAWS)}
+    followed = follow("tutorials/reproduce.md", demo, settings)
+    first, second, status, *_ = followed.printed
+    assert first.endswith("Wrote outputs/demo/report/table_1_parts.md\n")
+    assert "0 runs to do" in second and "3 done, 0 diverged, 0 failed, 0 missing" in status
+    table = pd.read_csv("outputs/demo/report/table_1.csv")
+    assert set(table.dataset) == {"mnist_sample"} and len(table) == 4
+    (ours,) = followed.names["ours"].itertuples()
+    parts = ours.empirical + (ours.complexity + ours.kl + math.log(100)) / 4000
+    assert ours.value == pytest.approx(parts)
+    assert Path("outputs/demo/report/index.html").is_file()
