@@ -55,7 +55,8 @@ def train_prior_mean(
     batches = math.ceil(len(examples) / BATCH_SIZE)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trainable, weight_decay=WEIGHT_DECAY, fused=True)
-    network, steps = prepare(model, "fitting").train(), epochs * batches
+    network = prepare(model.train(), "training", epochs * len(examples)).train()
+    steps = epochs * batches
     with seeded(seed, "prior training"):
         for epoch in progress(range(epochs), "training the prior", "epoch"):
             # Near-equal batches: BatchNorm cannot train on a last batch of one example.
