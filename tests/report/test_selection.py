@@ -139,3 +139,10 @@ def test_odd_names_stay_text_in_a_table_and_a_plot(store_run, ask, out):
 )
 def test_a_refusal_names_its_cause(sweep, ask, arguments, message):
     assert message in ask(*arguments, status=2)
+
+
+def test_a_plot_takes_the_short_column_names(store_run, out):
+    for variance in (0.01, 0.1):
+        store_run({"model.depth": 2, "prior.variance": variance}, statistics={"mean_grad_sq": 3})
+    assert report.main([f"output_dir={out}", "x=prior_variance", "y=mean_grad_sq", "by=depth"]) == 0
+    assert (out / "report/mean_grad_sq_vs_prior_variance_by_depth.pdf").exists()
