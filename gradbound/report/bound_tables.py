@@ -50,14 +50,18 @@ def _certificate_row(group: SeedGroup, run: Record, row: Row) -> list[Value]:
     def shown(value: float | None, form: str) -> str | None:
         return None if value is None else format(value, form)
 
-    published = best_published(group["experiment"]) if group.follows_protocol() else None
+    # The run's other bounds are on other predictors or other data than the published one.
+    is_comparable = group.follows_protocol() and row is _certified(run)[0]
+    published = best_published(group["experiment"]) if is_comparable else None
+    # A bound without a KL term counts its errors on held-out examples.
+    held_out = row.get("held_out", None if "kl" in row else row.get("empirical"))
     tighter = [other["bound"] for other in _certified(run) if other["value"] < row["value"]]
     tighter += ["published"] if published and float(published["value"]) < row["value"] else []
     return [
         *(group["experiment"], group["dataset"], group.label, str(run["config"]["seed"])),
         *(row["bound"], row["kind"], rounded_up(row["value"])),
         shown(row.get("confidence"), ".12g"),
-        *(shown(value, ".4g") for value in (row.get("held_out"), row.get("empirical"))),
+        *(shown(value, ".4g") for value in (held_out, row.get("empirical"))),
         *(shown(v, ".0f") for v in (row.get("kl"), row.get("m", run["m"]))),
         shown(row.get("posterior_draws"), ".0f"),
         f"{published['value']} ({published['source']})" if published else None,
@@ -82,10 +86,13 @@ def certificates(groups: Sequence[SeedGroup]) -> Iterator[Table]:
     ]
     if len({(g["experiment"], g["dataset"], g.label) for g in groups}) < len(groups):
         labels = dict(zip(map(id, groups), group_labels(groups), strict=True))
-        header, rows = [*header, "settings"], [(g, [*row, labels[id(g)]]) for g, row in rows]
+        header += ["settings", "finished"]
+        rows = [(g, [*row, labels[id(g)], g.finished]) for g, row in rows]
     reduced = f" {departures(groups)}" if any(group.reduced() for group in groups) else ""
     caption = (
-        "Certificates on the 0-1 risk, from n examples and N draws of the weights. The column "
+        "Certificates on the 0-1 risk, from n examples and N draws of the weights. Each covers a "
+        "stochastic net, unless its note names another predictor, and held-out is that "
+        "predictor's error on examples that it never saw. The column "
         "tighter names each bound of the same run that is lower, and says if the best published "
         "figure is. That figure is for the same data and sort of prior, with any network; † marks "
         "one that we know at second hand. Each certificate holds on its own: choosing the best of "

@@ -52,7 +52,7 @@ def departures(groups: Sequence[SeedGroup], stages: Collection[str] = STAGES) ->
         if diverged:
             sentences.append(f"Training diverged for seeds {diverged} of {name}.")
         if group.rivals:
-            sentences.append(f"Other settings of {name} are stored, and are only in results.csv.")
+            sentences.append(f"Other settings or older runs of {name} are only in results.csv.")
     return " ".join(dict.fromkeys(sentences))
 
 

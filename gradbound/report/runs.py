@@ -99,6 +99,11 @@ class SeedGroup:
         return self.runs[0]
 
     @property
+    def finished(self) -> str:
+        """When the last of the runs finished."""
+        return max(run["finished"] for run in self.runs)
+
+    @property
     def m(self) -> int:
         """The number of training examples."""
         return self.first["m"]
@@ -127,8 +132,16 @@ class SeedGroup:
 
     def preference(self, stages: Collection[str] = STAGES) -> tuple[bool, int, int, str]:
         """Larger for the closest to the protocol, then for the most seeds, then for the newest."""
-        newest = max(run["finished"] for run in self.runs)
-        return self.follows_protocol(stages), -len(self.reduced(stages)), len(self.runs), newest
+        departures = len(self.reduced(stages))
+        return self.follows_protocol(stages), -departures, len(self.runs), self.finished
+
+    def replaces(self, older: "SeedGroup") -> bool:
+        """Whether this is the same request, run later with other code or data."""
+        return (
+            self.finished > older.finished
+            and self.reduced() == older.reduced()
+            and all(self[key] == value for key, value in older.settings.items())
+        )
 
     def statistic(self, name: str) -> Spread | None:
         """A measurement that each run has once, such as `mean_loss` or `test_loss`."""
@@ -202,7 +215,7 @@ class StoredRuns:
             places[tuple(repr(group[key]) for key in PLACE)].append(group)
         self._shown = defaultdict(list)
         for rivals in places.values():
-            best = max(rivals, key=SeedGroup.preference)
+            best = max(current(rivals), key=SeedGroup.preference)
             self._shown[best["experiment"]].append(replace(best, rivals=len(rivals) - 1))
         self.conventions = {
             run["labels"]["reading"]["name"]: run["labels"]["reading"] for run in self.runs
@@ -212,6 +225,11 @@ class StoredRuns:
     def shown(self, experiment: str, at: Settings | None = None) -> list[SeedGroup]:
         """The experiment's groups with these settings: for each place, the preferred one."""
         return sorted(matching(self._shown[experiment], at or {}), key=_order)
+
+
+def current(groups: list[SeedGroup]) -> list[SeedGroup]:
+    """Without the groups that another of these replaces, however many seeds they have."""
+    return [group for group in groups if not any(other.replaces(group) for other in groups)]
 
 
 def matching(groups: Iterable[SeedGroup], at: Settings) -> list[SeedGroup]:

@@ -28,7 +28,8 @@ def store_run(out):
             else:
                 (config[group]["arguments"] if group == "model" else config[group])[name] = value
         setting_id = digest([config, source])[:16]
-        reading = {"name": "stated", "inferred": False, "gradient_norm_divisor": 1}
+        reading = {"name": "stated", "inferred": False}
+        reading |= {"variance_axis": "variance", "gradient_norm_divisor": 1}
         record = {
             "run_id": digest([setting_id, seed])[:16],
             "setting_id": setting_id,

@@ -1,5 +1,6 @@
 import math
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -88,3 +89,33 @@ def test_curves_of_every_lambda_are_written_and_drawn(gradbound_cli, out, writte
         (line,) = plate.panels[panel].lines
         expected = list(values.groupby(at_m.epoch).mean())
         assert [10**point.centre for point in line.points] == pytest.approx(expected)
+
+
+def test_a_rerun_with_other_code_replaces_the_older_runs(store_run, out, written):
+    labels = store_run(source="old")["labels"] | {"experiment": "table_1"}
+    shutil.rmtree(out)
+    row = {"bound": "toy_certificate", "kind": "certificate"}
+    for seed in (0, 1, 2):
+        store_run(seed=seed, source="old", rows=[row | {"value": 0.1}], labels=labels)
+    newer = {"source": "new", "finished": "2025-02-01", "labels": labels}
+    store_run({"posterior.newer_key": 0}, rows=[row | {"value": 0.3}], **newer)
+    (group,) = StoredRuns(out).shown("table_1")
+    assert group.part("toy_certificate", "value").mean == pytest.approx(0.3)
+    assert group.missing_seeds == [1, 2]
+    folder = written()
+    assert sorted(pd.read_csv(folder / "summary.csv").value_mean) == pytest.approx([0.1, 0.3])
+    table = pd.read_csv(folder / "certificates.csv")
+    assert list(table[table.finished == "2025-02-01"]["risk bound"]) == [0.3]
+
+
+def test_every_sort_of_certificate_has_its_held_out_error(gradbound_cli, written):
+    fit = ("prior=none", "posterior.epochs=1", "posterior.deterministic=true")
+    gradbound_cli("posterior=checkpoint", *fit)
+    folder = written()
+    table = pd.read_csv(folder / "certificates.csv").set_index("bound")
+    results = pd.read_csv(folder / "results.csv").set_index("bound")
+    assert set(table.index) == {"checkpoint", "test_set", "disintegrated_kl"}
+    own_error = 1 - results.test_accuracy["checkpoint"]
+    expected = [own_error, own_error, results.held_out["disintegrated_kl"]]
+    assert list(table["held-out"]) == pytest.approx(expected, rel=1e-3)
+    assert table.note.str.startswith("for ").all()

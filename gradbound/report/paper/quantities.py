@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradbound.bounds.kinds import CERTIFICATE, ESTIMATE
 from gradbound.report.paper.comparison import Band
-from gradbound.report.runs import STAGES, SeedGroup, Settings, StoredRuns, matching
+from gradbound.report.runs import STAGES, SeedGroup, Settings, StoredRuns, current, matching
 from gradbound.report.spread import Spread
 
 OURS = "theorem_3_6"
@@ -111,7 +111,7 @@ def table_c1_value(runs: StoredRuns, reading: str, quantity: str, at: Settings) 
         return measured(group.statistic(quantity), group, TRAINING)
 
     at = at | {"experiment": "table_c1", "reading": reading}
-    return _best(map(value, matching(runs.groups, at)))
+    return _best(map(value, current(matching(runs.groups, at))))
 
 
 def table_c2_value(runs: StoredRuns, reading: str, quantity: str, at: Settings) -> Measured | None:
