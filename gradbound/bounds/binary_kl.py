@@ -26,6 +26,7 @@ def _part(r: float, p: float, difference: float) -> float:
 
 
 def binary_kl(r: float, p: float) -> float:
+    """kl(r‖p), the KL divergence between coins of bias r and p."""
     return _part(r, p, p - r) + _part(1 - r, 1 - p, r - p)
 
 

@@ -61,6 +61,7 @@ class Summary:
 
     @property
     def draws(self) -> int:
+        """The number of draws from the prior."""
         return len(self.per_draw["mean_loss"])
 
     def statistics(self) -> dict[str, float | None]:

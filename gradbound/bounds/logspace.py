@@ -10,10 +10,12 @@ LOG_MAX = math.log(np.finfo(np.float64).max)
 
 
 def log(value: float) -> float:
+    """The natural logarithm, which is −∞ at zero."""
     return math.log(value) if value > 0 else -math.inf
 
 
 def exp(log_value: float) -> float:
+    """Infinite beyond float64, where math.exp raises."""
     return math.exp(log_value) if log_value < LOG_MAX else math.inf
 
 
@@ -41,6 +43,7 @@ def largest_share(log_values: np.ndarray) -> float:
 
 
 def format_log10(log10_value: float, digits: int = 4) -> str:
+    """Ten to this power as text, however large it is."""
     if log10_value == -math.inf:
         return "0"
     if abs(log10_value) < 300:

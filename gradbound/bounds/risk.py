@@ -45,6 +45,7 @@ INEQUALITIES: dict[str, Callable[[float, float, int, float], float]] = {
 
 
 def dziugaite_roy_confidence_term(j: int, m: int, delta: float) -> float:
+    """What stands for ln(1/δ) when the prior's variance is the j-th of its grid."""
     return 2 * math.log(j) + math.log(math.pi**2 * m / (6 * delta))
 
 

@@ -34,10 +34,12 @@ class Terms:
 
     @property
     def jensen(self) -> float:
+        """J, the bound on T for any λ. Infinite beyond float64."""
         return logspace.exp(self.log_jensen)
 
     @property
     def on_average(self) -> float | None:
+        """U, Theorem 3.6's bound on T. None for λ > m, and infinite beyond float64."""
         return None if self.log_on_average is None else logspace.exp(self.log_on_average)
 
 
@@ -131,6 +133,7 @@ class Sample:
         return np.maximum(totals, 0)
 
     def terms(self, lams: Sequence[float], m: int) -> list[Terms]:
+        """The terms at each λ, for m training examples."""
         m = COUNT.check("m", m)
         lams = [POSITIVE.check("lam", lam) for lam in lams]
         gradients, labels = self._integrals(np.array(lams) / m)
@@ -148,6 +151,7 @@ class Sample:
 
 
 def normalised_weights(weights: np.ndarray | None, count: int) -> np.ndarray:
+    """Checked weights that sum to one; equal ones for None."""
     if weights is None:
         return np.full(count, 1 / count)
     weights = np.asarray(weights, np.float64)

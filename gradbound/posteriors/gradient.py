@@ -88,6 +88,7 @@ class GradientObjective:
         return integrand @ losses.new_tensor(self.a * _WEIGHTS / 2)
 
     def batch_loss(self, q: Gaussian, batch: Examples, warmed: float) -> Tensor:
+        """The loss and the gradient penalty, at one draw."""
         x = batch.x.requires_grad_()
         losses = self.loss(functional_call(self.model, q.draw(), (x.clone(),)), batch.y)
         (gradients,) = torch.autograd.grad(losses.sum(), x, create_graph=True)

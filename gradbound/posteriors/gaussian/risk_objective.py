@@ -34,6 +34,7 @@ class RiskObjective:
         self._errors: list[Tensor] = []
 
     def batch_loss(self, q: Gaussian, batch: Examples, warmed: float) -> Tensor:
+        """The smooth stand-in for the batch's error."""
         logits = noisy_forward(self.network, q, self.local, q.draw(self.shared), batch.x)
         self._errors.append((logits.argmax(1) != batch.y).float().mean())
         # The 0-1 loss ignores the logits' scale, so the stand-in must not reward it.
@@ -45,6 +46,7 @@ class RiskObjective:
         return warmed * smooth_error + (1 - warmed) * nll.mean() / self.sharpness
 
     def kl_weight(self, kl: float) -> float:
+        """The bound's slope in KL, over its slope in the error."""
         error = min(0.7, max(0.002, float(torch.stack(self._errors).mean())))
         self._errors.clear()
         # Where the bound is vacuous it is flat, so take the slopes where it still moves.
