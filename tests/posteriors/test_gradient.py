@@ -52,3 +52,16 @@ def test_the_training_penalty_is_t_plus_r():
     terms = Sample(losses.numpy(), s.numpy(), labels.numpy()).terms([60], 100)[0]
     expected = (terms.gradient + terms.label) / 60
     assert objective._penalty(losses, s, labels).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_inputs_with_two_values_refute_the_model_and_make_it_an_estimate():
+    def sample(n):
+        y = torch.randint(2, (n,))
+        flipped = torch.where(torch.rand(n) < 0.2, 1 - y, y)
+        return 10.0 * flipped[:, None] - 5, y
+
+    model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    fit = {"draws": 8, "epochs": 10, "centre": "initialisation", "learning_rate": 0.2}
+    bound = gradbound.gradient_bound(model, sample(10_000), sample(2000), **fit).bound
+    assert bound.complexity == bound.log_mgf > bound.gradient + bound.label
+    assert bound.kind == "estimate" and "refutes Gaussian classes" in bound.note

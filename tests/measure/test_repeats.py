@@ -1,0 +1,96 @@
+import pytest
+import torch
+from helpers import blobs
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, TensorDataset
+
+import gradbound
+from gradbound.errors import DataError
+
+
+def bound(x, y=None, **declared):
+    y = (x.flatten(1).sum(1) > 2).long() if y is None else y
+    model = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 3))
+    return gradbound.test_set_bound(model, (x, y), **declared)
+
+
+def one_hot_survey(n):
+    return torch.cat([functional.one_hot(torch.randint(k, (n,))) for k in (3, 4, 5, 6)], 1).float()
+
+
+def with_duplicates(n):
+    x = torch.randn(n, 5)
+    x[:8] = x[8:16]
+    return x
+
+
+HONEST = {
+    "bits": lambda n: torch.randint(2, (n, 8)).float(),
+    "skewed bits": lambda n: (torch.rand(n, 12) < 0.1).float(),
+    "counts": lambda n: torch.poisson(torch.full((n, 3), 4.0)),
+    "one-hot answers": one_hot_survey,
+    "two values": lambda n: torch.randint(2, (n, 1)).float(),
+    "a few duplicates": with_duplicates,
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_data_that_repeats_by_nature_is_accepted(name):
+    x = HONEST[name](1000)
+    assert len(x.unique(dim=0)) < 1000
+    assert bound(x).n == 1000
+
+
+COPIED = {
+    "twice over": lambda x: torch.cat([x, x]),
+    "a tenth again": lambda x: torch.cat([x, x[:100]]),
+    "with replacement": lambda x: x[torch.randint(len(x), (len(x),))],
+}
+
+
+@pytest.mark.parametrize("how", COPIED)
+@pytest.mark.parametrize("shape", [(5,), (3, 20, 20), "bits"])
+def test_copies_are_refused_unless_declared_natural(how, shape):
+    x = torch.randint(2, (1000, 30)).float() if shape == "bits" else torch.randn(1000, *shape)
+    x = COPIED[how](x)
+    with pytest.raises(DataError, match=r"repeat an earlier one.*natural_repeats=True"):
+        bound(x)
+    assert bound(x, natural_repeats=True).n == len(x)
+
+
+def test_discrete_data_that_is_concatenated_with_itself_is_refused():
+    with pytest.raises(DataError, match="repeat an earlier"):
+        bound(HONEST["bits"](1000).repeat(3, 1))
+
+
+def test_a_certificate_says_how_many_examples_repeat():
+    x, y = with_duplicates(1000), torch.zeros(1000)
+    certificate = gradbound.certify(nn.Linear(5, 2), (x, y), epochs=1, draws=10)
+    assert certificate.repeats == 8
+    assert "8 examples equal an earlier one" in str(certificate)
+
+
+class Rows(IterableDataset):
+    def __iter__(self):
+        return zip(*blobs(), strict=True)
+
+
+LOADERS = {
+    "drop_last": lambda rows: DataLoader(rows, 50, shuffle=True, drop_last=True),
+    "a stream under two workers": lambda _: DataLoader(Rows(), 50, num_workers=2),
+    "a stream with drop_last": lambda _: DataLoader(Rows(), 50, drop_last=True),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_gives_each_example_once(name):
+    model, loader = nn.Linear(5, 3), LOADERS[name](TensorDataset(*blobs()))
+    assert gradbound.test_set_bound(model, loader) == gradbound.test_set_bound(model, blobs())
+
+
+def test_an_oversampling_loader_is_refused():
+    rows = TensorDataset(*blobs())
+    loader = DataLoader(rows, 50, sampler=RandomSampler(rows, num_samples=121))
+    with pytest.raises(DataError, match="Pass its Dataset"):
+        gradbound.test_set_bound(nn.Linear(5, 3), loader)
