@@ -5,6 +5,7 @@ import sys
 
 import pandas as pd
 from benchmark.compare import WORKS, compare, matrix_rate
+from benchmark.frozen import frozen_backbone
 from benchmark.scaling import scaling
 
 from gradbound.cli.common import exit_status
@@ -17,7 +18,9 @@ def main() -> int:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="float32", help="of gradbound's training")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="the works whose name contains this, or scaling")
+    parser.add_argument(
+        "--only", default="", help="the works whose name contains this, frozen or scaling"
+    )
     options = parser.parse_args()
     device = checked_device(options.device)
     machine = provenance(device)
@@ -29,6 +32,9 @@ def main() -> int:
     rows = [compare(work, device, options.precision, options.rounds) for work in works]
     if rows:
         print(pd.DataFrame(rows).to_string(index=False), flush=True)
+    if options.only in "frozen backbone":
+        row = frozen_backbone(device, options.rounds)
+        print(pd.DataFrame([row]).to_string(index=False), flush=True)
     if options.only in "scaling":
         print(pd.DataFrame(scaling(device)).to_string(index=False))
     return 0

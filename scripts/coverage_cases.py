@@ -22,6 +22,8 @@ from gradbound.bounds.posterior_gradient import (
     posterior_gradient_bound,
 )
 from gradbound.bounds.terms import Sample
+from gradbound.posteriors.certifying.settings import CertifySettings
+from gradbound.posteriors.certifying.statement import risk_bound
 from gradbound.seeds import numpy_generator
 
 PRIOR_DRAWS, V_NODES, CANDIDATE_MEANS = 64, 242, 17
@@ -94,6 +96,45 @@ def _posteriors(case: Case, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return densities / densities.sum(1, keepdims=True), np.array(kl)
 
 
+def _true_error(case: Case, sign: float, threshold: float = 0.0) -> float:
+    """Of the rule that answers class 1 where sign · (x − threshold) > 0."""
+    above = ndtr((np.array(case.means) - threshold) / case.std)
+    error_if_positive = (above[0] + 1 - above[1]) / 2
+    return float(error_if_positive if sign > 0 else 1 - error_if_positive)
+
+
+def _draw_sample(case: Case, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    y = generator.integers(2, size=case.m)
+    return generator.normal(np.array(case.means)[y], case.std), y
+
+
+def _one_network(
+    errors: np.ndarray,
+    q: np.ndarray,
+    prior: np.ndarray,
+    case: Case,
+    delta: float,
+    generator: np.random.Generator,
+) -> tuple[float, int]:
+    """The disintegrated bound of the best of the draws from q, and that draw's node."""
+    settings = CertifySettings(deterministic=True, delta=delta / 2, delta_mc=delta / 2)
+    return min(
+        (risk_bound(settings, errors[node], math.log(q[node] / prior[node]), case.m, 0.0), node)
+        for node in set(generator.choice(len(q), settings.candidates, p=q))
+    )
+
+
+def _checkpoint(
+    x: np.ndarray, y: np.ndarray, sign: float, case: Case, generator: np.random.Generator
+) -> tuple[float, float]:
+    """For the threshold that fits the sample best: the limit on how often it disagrees with the
+    certified rule of this `sign`, at half of δ, and its true error."""
+    threshold = x[np.argmin(((x > x[:, None]) != y).sum(1))]
+    unlabelled, _ = _draw_sample(case, generator)
+    count = int(((unlabelled > threshold) != (sign * unlabelled > 0)).sum())
+    return risk.binomial_upper(count, case.m, case.delta / 2), _true_error(case, 1, threshold)
+
+
 def coverage(case: Case, samples: int = 1000, seed: int = 0) -> list[dict[str, object]]:
     """For each bound, its kind, its rate of violation, and its mean value beside the true risk."""
     generator, m, delta = numpy_generator(seed, case.name), case.m, case.delta
@@ -102,8 +143,10 @@ def coverage(case: Case, samples: int = 1000, seed: int = 0) -> list[dict[str, o
     q, kl = _posteriors(case, v)
     populations = [_population(case, value)[0] for value in v]
     true_loss = q @ [sample.mean_loss for sample in populations]
-    error_if_positive = (ndtr(case.means[0] / case.std) + ndtr(-case.means[1] / case.std)) / 2
-    true_error = q @ np.where(v > 0, error_if_positive, 1 - error_if_positive)
+    node_error = np.array([_true_error(case, value) for value in v])
+    true_error, prior = q @ node_error, q[kl.argmin()]
+    # A stream of its own, so that the training sets do not depend on which bounds are measured.
+    further = numpy_generator(seed, case.name, "draws and unlabelled inputs")
     terms = [
         [(t.gradient, t.label, t.log_mgf) for t in s.terms(lambda_grid(m), m)] for s in populations
     ]
@@ -124,8 +167,7 @@ def coverage(case: Case, samples: int = 1000, seed: int = 0) -> list[dict[str, o
         outcomes.setdefault((name, kind), []).append((bounds.min(), truth[bounds.argmin()]))
 
     for _ in range(samples):
-        y = generator.integers(2, size=m)
-        x = generator.normal(np.array(case.means)[y], case.std)
+        x, y = _draw_sample(case, generator)
         losses = _losses(v, x, y)
         empirical = q @ losses.mean(1)
         for name, complexity in paper.items():
@@ -141,11 +183,19 @@ def coverage(case: Case, samples: int = 1000, seed: int = 0) -> list[dict[str, o
         ]
         record("germain", ESTIMATE, np.array(germain), true_loss)
         record("posterior_gradient", MODEL_BASED, empirical + gradient_gap, true_loss)
-        errors = np.clip(q @ (losses > math.log(2)).mean(1), 0, 1)
+        node_errors = (losses > math.log(2)).mean(1)
+        errors = np.clip(q @ node_errors, 0, 1)
         best = int(np.argmin(errors + kl / m))
         for name, inequality in risk.INEQUALITIES.items():
             bound = inequality(errors[best], kl[best], m, delta)
             record(f"pac_bayes_{name}", CERTIFICATE, np.array([bound]), true_error[[best]])
+        bound, node = _one_network(node_errors, q[best], prior, case, delta, further)
+        record("disintegrated_kl", CERTIFICATE, np.array([bound]), node_error[[node]])
+        bound, node = _one_network(node_errors, q[best], prior, case, delta / 2, further)
+        disagreement, truth = _checkpoint(x, y, v[node], case, further)
+        record(
+            "checkpoint", CERTIFICATE, np.array([min(1, bound + disagreement)]), np.array([truth])
+        )
     return [
         {
             "case": case.name,

@@ -31,7 +31,20 @@ def binary_kl(r: float, p: float) -> float:
 
 
 def kl_inverse(r: float, c: float) -> float:
-    """The largest p with kl(r‖p) ≤ c, rounded up."""
+    """The largest p with kl(r‖p) ≤ c, rounded up.
+
+    kl(r‖p) = r ln(r/p) + (1 − r) ln((1 − r)/(1 − p)) is the divergence between two coins. This
+    inverse turns the PAC-Bayes-kl inequality into a bound (Langford and Seeger 2001).
+
+    Args:
+        r: An empirical risk, from 0 to 1.
+        c: The budget in nats, such as (KL + ln(2√n/δ))/n.
+
+    Examples:
+        >>> import gradbound
+        >>> round(gradbound.kl_inverse(0.1, 0.05), 4)
+        0.2201
+    """
     r, c = RATE.check("r", r), BUDGET.check("c", c)
     if c == 0:
         return r

@@ -87,6 +87,15 @@ def load_results(output_dir: str | os.PathLike[str]) -> "pd.DataFrame":
 
     It has a row for each run, λ and bound. Every setting is a column under the name that you
     type, such as `model.depth` or `prior.variance`. docs/reports.md explains the other columns.
+
+    Args:
+        output_dir: The folder that a sweep wrote to, such as "outputs/demo".
+
+    Examples:
+        >>> import gradbound
+        >>> results = gradbound.load_results("outputs/reference")
+        >>> sorted(results.query("bound == 'theorem_3_6'").kind.unique())
+        ['estimate']
     """
     import pandas as pd
 

@@ -107,6 +107,18 @@ def test_a_layer_that_is_reused_only_on_some_batches_is_noticed():
         estimate_risk(stochastic(Tied("sometimes"), 0.1), Examples(*blobs()), 100, seed=0)
 
 
+def test_each_posterior_has_noise_of_its_own_at_one_seed():
+    """A change too small to turn a prediction would leave the estimate as it is otherwise."""
+    net, examples = stochastic(small_mlp(), 1.0), Examples(*blobs())
+
+    def risk(nudge):
+        std = {name: (1 + nudge * 1e-6) * value for name, value in net.q.std.items()}
+        return estimate_risk(StochasticNet(net.model, Gaussian(net.q.mean, std)), examples, 600, 0)
+
+    assert risk(0) == risk(0)
+    assert len({risk(nudge) for nudge in range(6)}) > 3
+
+
 def test_kl_against_torch_distributions():
     q, p = stochastic(small_mlp(), 0.1).q, stochastic(small_mlp(), 0.3).q
     normal, kl = torch.distributions.Normal, torch.distributions.kl_divergence
