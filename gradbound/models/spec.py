@@ -96,8 +96,12 @@ class ModelSpec:
 
     @property
     def built_in(self) -> bool:
-        """Whether it is one of ours, which changes only with a stage's version."""
-        return bool(self.arguments["_target_"].startswith(BUILT_IN))
+        """Whether it is one of ours, which changes only with a stage's version.
+
+        A backbone from "local-dir:…" or "hf-hub:…" can change at any time.
+        """
+        borrowed = ":" in str(self.arguments.get("backbone"))
+        return bool(self.arguments["_target_"].startswith(BUILT_IN)) and not borrowed
 
     def keyed(self) -> dict[str, Any]:
         """The arguments as they enter a stored key. A built-in net's ReLU is left out."""

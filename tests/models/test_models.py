@@ -43,7 +43,8 @@ def test_usual_sizes(name, usual):
     assert found == (pytest.approx(usual, rel=0.001) if name == "efficientnet_b0" else usual)
 
 
-@pytest.mark.parametrize("name", NAMES)
+# `pretrained` would download its weights. test_backbone.py gives it a folder.
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "pretrained"])
 @pytest.mark.parametrize(("shape", "classes"), [((3, 32, 32), 100), ((1, 28, 28), 10)])
 def test_every_model_runs_forwards_and_backwards(name, shape, classes):
     model, x = spec(name, width=4).build(shape, classes), torch.rand(4, *shape, requires_grad=True)
