@@ -12,6 +12,7 @@ from helpers import stored
 
 import gradbound
 from gradbound.checks import conf_defaults
+from gradbound.config.expand import Config
 from gradbound.config.labels import Labels
 from gradbound.errors import DataError, ModelError
 from gradbound.measure import train as train_module
@@ -64,16 +65,13 @@ def epochs_run(monkeypatch):
 
 
 def inputs(model=None, **train):
-    config = {key: value for key, value in conf_defaults("config").items() if key != "defaults"}
-    config = {key: value for key, value in config.items() if key != "hydra"} | {
+    settings = conf_defaults("config") | {
         "dataset": conf_defaults("dataset/gaussian_mixture") | DATA,
         "model": model or {"_target_": "own_training.net"},
         "train": {"epochs": 4} | train,
-        "prior": None,
-        "posterior": None,
         "device": "cpu",
     }
-    (run,) = runs_from(config, Labels())
+    (run,) = runs_from(Config(settings, Labels(), {}, {}, {}, None))
     return RunInputs(run, CommandCache())
 
 
