@@ -1,15 +1,17 @@
 """The user's own classes and functions: finding them by name, calling them, and hashing them."""
 
 import ast
+import contextlib
 import hashlib
 import inspect
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from gradbound.checks import refuse_unknown
@@ -101,14 +103,38 @@ def _imported_names(source: bytes, package: str | None) -> Iterator[str]:
         return
 
 
-def code_fingerprint(*things: Any) -> str:
-    """A hash of the files that define these classes or functions, and of all that they import.
+def _is_own(spec: ModuleSpec) -> bool:
+    is_trusted = spec.name.partition(".")[0] in TRUSTED
+    return spec.origin is not None and not (is_trusted or _is_installed(Path(spec.origin)))
+
+
+@contextlib.contextmanager
+def modules_run() -> Iterator[Iterable[ModuleSpec]]:
+    """The modules whose code runs in this block, even those that no import statement names."""
+    specs: dict[str, ModuleSpec] = {}
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if isinstance(spec := frame.f_globals.get("__spec__"), ModuleSpec):
+            specs[spec.name] = spec
+
+    # Unlike a profile function, a trace function can always be put back.
+    before = sys.gettrace()
+    sys.settrace(note)
+    try:
+        yield specs.values()
+    finally:
+        sys.settrace(before)
+
+
+def code_fingerprint(*things: Any, ran: Iterable[ModuleSpec] = ()) -> str:
+    """A hash of the files that define these things or that `ran`, and of all that they import.
 
     Installed packages are not followed: they enter by the defining file and their version.
     """
     names = {getattr(thing, "__module__", None) or "builtins" for thing in things}
     names |= {thing.func.__module__ for thing in things if hasattr(thing, "func")}
     waiting = [spec for name in names for spec in _specs_along(name)]
+    waiting += filter(_is_own, ran)
     hashes: dict[str, str] = {}
     while waiting:
         spec = waiting.pop()
@@ -120,6 +146,5 @@ def code_fingerprint(*things: Any) -> str:
             hashes[spec.name] += str(getattr(sys.modules.get(spec.name), "__version__", ""))
             continue
         for name in _imported_names(source, spec.parent):
-            found = _specs_along(name)
-            waiting += [s for s in found if s.origin and not _is_installed(Path(s.origin))]
+            waiting += filter(_is_own, _specs_along(name))
     return hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()[:20]

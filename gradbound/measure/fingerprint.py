@@ -17,7 +17,7 @@ from gradbound.measure.runtime import model_state, seeded
 from gradbound.measure.watching import TensorWatch
 from gradbound.models.spec import other_generators_seeded
 from gradbound.store.files import digest
-from gradbound.targets import code_fingerprint
+from gradbound.targets import code_fingerprint, modules_run
 
 
 def tensor_digest(tensor: Tensor) -> str:
@@ -97,8 +97,10 @@ class ModelFingerprint:
             classes = {base for module in build().modules() for base in type(module).__mro__}
         # The first pass may fill caches of the user's code, and so differ from every later one.
         self._look()
-        self._facts = dict(self._look().items() & self._look().items())
-        self.value = digest([code_fingerprint(target, *classes), self._facts])[:20]
+        with modules_run() as ran:
+            facts = self._look()
+        self._facts = dict(facts.items() & self._look().items())
+        self.value = digest([code_fingerprint(target, *classes, ran=ran), self._facts])[:20]
 
     def confirm(self) -> None:
         """Raise if the constructor no longer gives this model, as after a file was overwritten."""
@@ -115,10 +117,11 @@ def loss_fingerprint(loss: Loss, classes: int) -> str:
     try:
         with seeded(0, "fingerprint"):
             loss(logits, labels)
-            behaviour = _behaviour(lambda: loss(logits, labels), [logits, labels])
+            with modules_run() as ran:
+                behaviour = _behaviour(lambda: loss(logits, labels), [logits, labels])
     except Exception as error:  # The user's code can raise anything.
         raise ModelError(
             f"The loss fails on logits of shape {tuple(logits.shape)} and two labels: "
             f"{type(error).__name__}: {error}"
         ) from error
-    return digest([code_fingerprint(loss), behaviour])[:20]
+    return digest([code_fingerprint(loss, ran=ran), behaviour])[:20]

@@ -20,9 +20,10 @@ from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.runtime import seeded
 from gradbound.measure.standardisation import Standardisation
 from gradbound.models.weights import load_weights
+from gradbound.pipeline.bound_fingerprint import bound_fingerprint
 from gradbound.pipeline.run import Run
 from gradbound.store.files import digest
-from gradbound.targets import code_fingerprint, locate
+from gradbound.targets import locate
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -115,9 +116,9 @@ class RunInputs:
         return ours | {name: locate(name, "bounds") for name in wanted if name not in BOUNDS}
 
     def own_bounds_identity(self) -> list[list[str]]:
-        """The name and the code of each of the user's own bounds."""
+        """The name and the fingerprint of each of the user's own bounds."""
         return [
-            [name, self.cache.get(["bound", name], partial(code_fingerprint, function))]
+            [name, self.cache.get(["bound", name], partial(bound_fingerprint, function))]
             for name, function in self.bounds.items()
             if name not in BOUNDS
         ]
