@@ -13,7 +13,7 @@ endif
 
 PAPER_OUTPUTS := figure_1 figure_2 table_1 table_c1 table_c2
 
-.PHONY: demo reproduce figures status test lint bench coverage gpu install
+.PHONY: demo reproduce figures status test lint docs bench coverage gpu install
 .PHONY: $(PAPER_OUTPUTS) table_c1_early
 
 demo: $(INSTALLED)
@@ -45,6 +45,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(INSTALLED)
 	$(BIN)/python scripts/bench.py $(ARGS)

@@ -4,12 +4,14 @@ import inspect
 import pkgutil
 import re
 
+import pandas as pd
 import pytest
 from helpers import ROOT
 
 import gradbound
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+REFERENCE = ROOT / "outputs/reference/report"
 
 
 def is_public(node):
@@ -44,3 +46,22 @@ def test_every_public_definition_has_a_docstring():
                 inherited = inspect.getdoc(getattr(getattr(module, node.name), method.name))
                 missing += [] if inherited else [f"{found.name}.{node.name}.{method.name}"]
     assert missing == []
+
+
+def test_the_manual_counts_the_references_verdicts():
+    page = (ROOT / "docs/reproduction.md").read_text()
+    counts = re.findall(r"^\| ([a-z ]+) \|.*\| (\d+) \|$", page, re.MULTILINE)
+    claims = pd.read_csv(REFERENCE / "claims.csv")
+    assert {verdict: int(n) for verdict, n in counts} == claims.verdict.value_counts().to_dict()
+
+
+def test_the_readmes_certificates_are_the_references():
+    section = (ROOT / "README.md").read_text().split("## Certificates")[1].split("\n## ")[0]
+    rows = "".join(line for line in section.splitlines() if line.startswith("|"))
+    stored = set(re.findall(r"0\.\d+", (REFERENCE / "certificates.csv").read_text()))
+    assert set() < set(re.findall(r"0\.\d+", rows)) <= stored
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(gradbound.__all__) - set(listed) == {"GradboundError"} and "errors" in listed
