@@ -57,7 +57,8 @@ def test_set_bound(
     examples = joined(census)
     census.refuse_copies(natural_repeats)
     check_model(network, examples)
-    return HeldOutBound.of(wrong_predictions(network, examples), len(examples), delta, choices)
+    errors, discounted = wrong_predictions(network, examples), census.discounted(natural_repeats)
+    return HeldOutBound.of(errors, len(examples), delta, choices, discounted)
 
 
 # pytest would collect it from any test module that imports it.

@@ -1,10 +1,12 @@
 """The checks that a model is one fixed function of one example."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
 from gradbound.errors import DataError, ModelError
@@ -153,6 +155,35 @@ def refuse_foreign_parameters(model: nn.Module, examples: Examples) -> None:
     for parameter in watch.used:
         if id(parameter) not in own:
             raise foreign_parameter_error(f"shape {tuple(parameter.shape)}")
+
+
+@contextlib.contextmanager
+def poisoned(model: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+    """These parameters hold NaN, which shows wherever they are read. Yields their true values."""
+    values = {name: model.get_parameter(name).data for name in names}
+    try:
+        for name, value in values.items():
+            model.get_parameter(name).data = torch.full_like(value, torch.nan)
+        yield values
+    finally:
+        for name, value in values.items():
+            model.get_parameter(name).data = value
+
+
+@torch.no_grad()
+def refuse_aliases(model: nn.Module, names: Sequence[str], examples: Examples) -> None:
+    """A draw takes the place of a parameter, so a second reference to it would miss the draw."""
+
+    def is_read_elsewhere(some: Sequence[str]) -> bool:
+        with poisoned(model, some) as values:
+            return bool(functional_call(model, values, (examples.x[:2].clone(),)).isnan().any())
+
+    if is_read_elsewhere(names) and not is_read_elsewhere([]):
+        name = next((name for name in names if is_read_elsewhere([name])), "a parameter")
+        raise ModelError(
+            f"The model also reads {name} through a plain list, dict or closure, where a draw of "
+            "the weights would not reach it. Read it by its attribute, or use nn.ParameterList."
+        )
 
 
 def foreign_parameter_error(size: str) -> ModelError:

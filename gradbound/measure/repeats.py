@@ -49,7 +49,7 @@ def hashes_of(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     for row, label in zip(_rows(examples), examples.y.tolist(), strict=True):
         hashed = hashlib.sha256(row.data)
         inputs.append(hashed.digest()[:8])
-        hashed.update(label.to_bytes(8, "little"))
+        hashed.update(label.to_bytes(8, "little", signed=True))
         pairs.append(hashed.digest()[:8])
     return (
         np.frombuffer(b"".join(pairs), "<i8").copy(),
@@ -88,8 +88,15 @@ def _repeats_by_chance(rows: np.ndarray) -> bool:
     return _distinct(variables) >= expected - max(noise, FEW_REPEATS)
 
 
-def _are_few(repeats: int, examples: int) -> bool:
+def are_few(repeats: int, examples: int) -> bool:
+    """Whether so many repeats are taken for the duplicates that real data sets hold."""
     return bool(repeats <= max(FEW_REPEATS, FEW_REPEATS_SHARE * examples))
+
+
+def discount(hashes: np.ndarray, natural_repeats: bool) -> int:
+    """How many examples a bound must also hold without: a few duplicates may be copies or not."""
+    repeats = len(hashes) - len(np.unique(hashes))
+    return repeats if are_few(repeats, len(hashes)) and not natural_repeats else 0
 
 
 class Census:
@@ -133,16 +140,20 @@ class Census:
     def has_copies(self) -> bool:
         """Whether there are more repeats than a few duplicates, or discrete values, explain."""
         counts = np.unique(self.example_hashes, return_counts=True)[1]
-        if _are_few(self.repeats, counts.sum()):
+        if are_few(self.repeats, counts.sum()):
             return False
         if len(counts) >= COUNTS_THAT_SHOW_COPIES and np.gcd.reduce(counts) > 1:
             return True
         return not (self._rows and _repeats_by_chance(np.concatenate(self._rows)))
 
+    def discounted(self, natural_repeats: bool) -> int:
+        """See `discount`."""
+        return discount(self.example_hashes, natural_repeats)
+
     def overlaps(self, other: "Census") -> bool:
         """Whether more of the other's examples are among these than chance explains."""
         shared = np.isin(other.example_hashes, self.example_hashes)
-        if _are_few(shared.sum(), len(shared)):
+        if are_few(shared.sum(), len(shared)):
             return False
         return not (self._rows and _repeats_by_chance(np.concatenate(self._rows + other._rows)))
 

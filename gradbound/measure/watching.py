@@ -39,7 +39,8 @@ def _memory(tensor: Tensor) -> Hashable:
     return StorageWeakRef(tensor.untyped_storage()) if strided else id(tensor)
 
 
-def _all_values(tensor: Tensor) -> Tensor:
+def all_values(tensor: Tensor) -> Tensor:
+    """A flat copy of the whole memory of which the tensor is a view."""
     if tensor.layout != torch.strided:
         return tensor.detach().to_dense().flatten().cpu()
     count = tensor.untyped_storage().nbytes() // tensor.element_size()
@@ -76,7 +77,7 @@ class TensorWatch(TorchDispatchMode):
         """Everything that the tensor was computed from. One never seen before is its own source."""
         if (memory := _memory(tensor)) not in self._sources:
             is_parameter = isinstance(tensor, torch.nn.Parameter)
-            found = OutsideTensor(_all_values(tensor), is_parameter, self.layer, _place())
+            found = OutsideTensor(all_values(tensor), is_parameter, self.layer, _place())
             self.outside.append(found)
             self._sources[memory] = frozenset([found])
         return self._sources[memory]

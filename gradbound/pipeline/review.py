@@ -28,7 +28,9 @@ from gradbound.posteriors.certifying.checkpoint import CheckpointBound
 from gradbound.posteriors.certifying.held_out import HeldOutBound
 from gradbound.posteriors.certifying.learnt_prior import split_indices
 from gradbound.posteriors.certifying.procedure import against_held_out
-from gradbound.posteriors.certifying.verification import recount, require_equal
+from gradbound.posteriors.certifying.statement import refuse_contradicted
+from gradbound.posteriors.certifying.verification import Verification, recount, require_equal
+from gradbound.posteriors.gaussian.monte_carlo import wrong_predictions
 
 HOW_TO_GIVE_A_MODEL = (
     "Give it on the command line, such as model=custom model._target_=my_module.Net."
@@ -113,7 +115,7 @@ def _differing_declared(certificate: Certificate, built: nn.Module) -> list[str]
     ]
 
 
-def _trusted(certificate: Certificate, differing: list[str]) -> list[str]:
+def _trusted(certificate: Certificate, differing: list[str], is_in_order: bool) -> list[str]:
     settings = certificate.settings
     lines = [
         "the examples are an i.i.d. sample",
@@ -121,6 +123,9 @@ def _trusted(certificate: Certificate, differing: list[str]) -> list[str]:
     ]
     if settings.prior == "learnt":
         lines.append("the prior was trained on its own share of the examples alone")
+        lines += ["that share was drawn at random"] * (not is_in_order)
+    if not certificate.drawn:
+        lines.append("the saved Monte Carlo estimate, as far as fresh draws cannot tell it apart")
     if differing:
         lines.append(f"{len(differing)} declared tensors that the model does not build itself")
     if settings.independent or settings.prior == "independent":
@@ -128,14 +133,41 @@ def _trusted(certificate: Certificate, differing: list[str]) -> list[str]:
     return lines
 
 
-def _check_labelled_checkpoint(
-    bound: CheckpointBound, saved: dict[str, Any], test: Examples
-) -> int:
-    choices = bound.certificate.settings.choices
-    again = HeldOutBound.of(saved["errors"], len(test), saved["delta"], choices)
-    require_equal("test-set bound", saved["risk_bound"], again.risk_bound)
-    network = private_copy(bound.network)
-    return recount(saved["errors"], network, as_examples((test.x, test.y), network), {})
+def _checkpoint_error(
+    bound: CheckpointBound, saved: dict[str, Any] | None, test: Examples
+) -> float:
+    """On the test split. `saved` is the test-set bound that the file holds for it."""
+    network = private_copy(bound.network, keep_precision=True)
+    examples = as_examples((test.x, test.y), network)
+    if saved:
+        beside = HeldOutBound(**saved)
+        again = beside.at(beside.delta, bound.certificate.settings.choices)
+        require_equal("n of the test-set bound", beside.n, len(test))
+        require_equal("test-set bound", beside.risk_bound, again.risk_bound)
+        errors = recount(beside.errors, network, examples, {})
+    else:
+        errors = wrong_predictions(network, examples)
+    refuse_contradicted(bound.risk_bound, errors / len(test), len(test))
+    return errors / len(test)
+
+
+def _measured(what: str, found: Verification, is_exact: bool) -> str:
+    if is_exact:
+        return f"{what}, which is {found.empirical_risk:.4g}"
+    return (
+        f"that {found.draws:,} fresh draws do not contradict {what}: they give "
+        f"{found.empirical_risk:.4g}, and at least {found.empirical_lower:.4g}"
+    )
+
+
+def _with_test_split(certificate: Certificate, test: Examples, is_its_own: bool) -> Certificate:
+    """What it holds of held-out data is replaced. If that was this split, it must be borne out."""
+    again = against_held_out(certificate, [_scaled(certificate, test)], is_its_own)
+    if is_its_own and (saved := certificate.test_set_bound):
+        found = again.test_set_bound
+        if not found or (found.n, found.discounted) != (saved.n, saved.discounted):
+            raise VerificationError("The saved test-set bound does not apply to the test split.")
+    return again
 
 
 def _review(path: Path, run: Run, has_model: bool, draws: int | None, seed: int | None) -> Review:
@@ -162,21 +194,32 @@ def _review(path: Path, run: Run, has_model: bool, draws: int | None, seed: int 
     uses_all = not made_with and len(_bound_rows(certificate, len(train))) < certificate.n
     sample = joined([train, test]) if uses_all else train
     _check_sample(certificate, sample, bool(made_with))
-    checked = [f"the prior, the arithmetic and the error on all {certificate.n:,} examples"]
+    found, is_exact = certificate.verify((sample.x, sample.y), draws, seed), bool(certificate.drawn)
+    checked = [
+        "the prior's scales, the divergence from it, and the arithmetic",
+        *["the prior's mean"] * (certificate.settings.prior == "fresh"),
+        _measured(f"the error on all {certificate.n:,} examples", found, is_exact),
+    ]
+    trusted = _trusted(certificate, differing, bool(made_with))
     if checkpoint:
-        found = checkpoint.verify((sample.x, sample.y), test.x, draws, seed)
-        checked.append(f"the disagreement, which is {found.empirical_risk:.4g}")
-        if saved := info.get("checkpoint_test_set_bound"):
-            error = _check_labelled_checkpoint(checkpoint, saved, test) / len(test)
-            checked.append(f"the checkpoint's error on the test split, which is {error:.4g}")
+        require_equal("number of unlabelled inputs", checkpoint.n, len(test))
+        found = checkpoint.verify_disagreement(test.x, seed)
+        error = _checkpoint_error(checkpoint, info.get("checkpoint_test_set_bound"), test)
+        checked.append(_measured("the disagreement", found, is_exact))
+        checked.append(f"the checkpoint's error on the test split, which is {error:.4g}")
+        trusted.append(
+            f"the test split's inputs chose among {checkpoint.choices:,} checkpoints at most"
+        )
+        trusted.append("the checkpoint was not trained on them")
+    if uses_all:
+        certificate = replace(certificate, held_out_error=None, test_set_bound=None)
     else:
-        certificate.verify((sample.x, sample.y), draws, seed)
-    if not uses_all:
-        again = against_held_out(certificate, [_scaled(certificate, test)], bool(made_with))
-        whose = "the second network's" if checkpoint else "the"
-        checked.append(f"{whose} error on the test split, which is {again.held_out_error:.4g}")
-    trusted = _trusted(certificate, differing)
-    trusted += ["the checkpoint never saw the test split"] * bool(checkpoint)
+        certificate = _with_test_split(certificate, test, bool(made_with))
+        whose, error = (
+            "the second network's" if checkpoint else "the",
+            certificate.held_out_error or 0,
+        )
+        checked.append(f"{whose} error on the test split, which is {error:.4g}")
     return Review(checkpoint or certificate, checked, trusted)
 
 

@@ -7,6 +7,7 @@ from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.rows import value_row
 from gradbound.checks import PROBABILITY, setting
 from gradbound.errors import SettingError
+from gradbound.measure.repeats import Census
 from gradbound.posteriors.certificate import (
     certificate_facts,
     certificate_rows,
@@ -58,7 +59,8 @@ class CheckpointPosterior(Posterior[CheckpointSettings]):
             model, certificate, test.x, settings.delta_unlabelled, 1, settings.natural_repeats
         )
         errors, delta = wrong_predictions(model, test), 1 - bound.confidence
-        beside = HeldOutBound.of(errors, len(test), round(delta, 12), settings.choices)
+        discounted = Census.of(test).discounted(settings.natural_repeats)
+        beside = HeldOutBound.of(errors, len(test), round(delta, 12), settings.choices, discounted)
         refuse_contradicted(bound.risk_bound, beside.empirical_risk, len(test))
         tighter = ", which is tighter" * (beside.risk_bound < bound.risk_bound)
         text = f"{bound}\nWith labels for those inputs, its test-set bound{tighter}:\n  {beside}"

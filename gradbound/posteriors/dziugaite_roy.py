@@ -13,12 +13,12 @@ from gradbound.checks import FLAG, MOST_WEIGHT_DRAWS, PROBABILITY, TEXT, setting
 from gradbound.errors import ModelError
 from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import check_model, refuse_foreign_parameters
+from gradbound.measure.inspection import check_model, refuse_aliases, refuse_foreign_parameters
 from gradbound.measure.layers import running_normalisations
 from gradbound.measure.repeats import Census
 from gradbound.measure.runtime import backward_in_eval_mode
 from gradbound.posteriors.certifying.settings import CertifySettings
-from gradbound.posteriors.certifying.statement import refuse_contradicted
+from gradbound.posteriors.certifying.statement import refuse_contradicted, without_duplicates
 from gradbound.posteriors.gaussian.accounting import account, account_for_constructor
 from gradbound.posteriors.gaussian.fit import FitSettings, PriorFamily, fit_posterior
 from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
@@ -52,10 +52,12 @@ def measure_dziugaite_roy(
     seed: int,
 ) -> dict[str, float]:
     """`initial` is the net before it saw any data. The stochastic net is built on it alone."""
-    Census.of(train).refuse_copies(settings.natural_repeats)
+    census = Census.of(train)
+    census.refuse_copies(settings.natural_repeats)
     check_model(solution.eval(), train)
     refuse_foreign_parameters(initial.eval(), train)
     centre = {name: weight.detach() for name, weight in initial.named_parameters()}
+    refuse_aliases(initial, list(centre), train)
     # Index −j gives the variance c·e^(−j/b).
     family = PriorFamily(
         centre,
@@ -85,6 +87,7 @@ def measure_dziugaite_roy(
         "j": -fit.indices[0],
         "empirical": estimate.risk,
         "draws": estimate.draws,
+        "discounted": census.discounted(settings.natural_repeats),
         "held_out": held_out.risk,
         "held_out_draws": held_out.draws,
     }
@@ -118,7 +121,9 @@ class DziugaiteRoyPosterior(Posterior[DziugaiteRoySettings]):
     def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
         found, delta_mc = measured.info, self.settings.delta_mc
         upper = risk.monte_carlo_upper(found["empirical"], found["draws"], delta_mc)
-        value = risk.dziugaite_roy(upper, found["kl"] + found["constants"], found["j"], m, delta)
+        sample = without_duplicates(upper, m, found.get("discounted", 0))
+        nats = found["kl"] + found["constants"]
+        value = risk.dziugaite_roy(sample[0], nats, found["j"], sample[1], delta) if sample else 1.0
         refuse_contradicted(value, found["held_out"], found["held_out_draws"])
         confidence_term = risk.dziugaite_roy_confidence_term(found["j"], m, delta)
         row = value_row(self.name, CERTIFICATE, value, found["empirical"])

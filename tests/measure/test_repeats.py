@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from helpers import blobs
@@ -64,11 +66,23 @@ def test_discrete_data_that_is_concatenated_with_itself_is_refused():
         bound(HONEST["bits"](1000).repeat(3, 1))
 
 
-def test_a_certificate_says_how_many_examples_repeat():
-    x, y = with_duplicates(1000), torch.zeros(1000)
-    certificate = gradbound.certify(nn.Linear(5, 2), (x, y), epochs=1, draws=10)
-    assert certificate.repeats == 8
-    assert "8 examples equal an earlier one" in str(certificate)
+def test_a_few_duplicates_cannot_lower_a_bound():
+    x = torch.randn(1000, 2)
+    y, model = torch.where(torch.rand(1000) < 0.3, x.argmin(1), x.argmax(1)), nn.Identity()
+    right = torch.cat([torch.arange(1000), (y == x.argmax(1)).nonzero()[:9, 0]])
+    once, padded = (gradbound.test_set_bound(model, d) for d in ((x, y), (x[right], y[right])))
+    assert padded.risk_bound == once.risk_bound
+    assert "1,009 held-out examples, less 9 duplicates" in str(padded)
+    assert gradbound.test_set_bound(model, (x[[0] * 6], x[[0] * 6].argmax(1))).risk_bound > 0.96
+
+
+def test_a_certificate_holds_without_its_few_duplicates():
+    data = with_duplicates(1000), torch.zeros(1000)
+    c = gradbound.certify(nn.Linear(5, 2), data, epochs=20, tune_scale="none")
+    budget = (c.kl + math.log(2 * math.sqrt(992) / 0.025)) / 992
+    assert c.risk_bound == pytest.approx(gradbound.kl_inverse(c.empirical_upper / 0.992, budget))
+    assert "8 examples equal an earlier one, and are taken off n" in str(c)
+    c.verify(data, seed=0)
 
 
 class Rows(IterableDataset):

@@ -29,7 +29,7 @@ from gradbound.store.files import Artifact, load_artifact, save_artifact
 
 NUMBERS = ("risk_bound", "kl", "n", "draws", "empirical_risk", "empirical_upper", "seed")
 # Files of the first release lack these.
-LATER_NUMBERS = ("repeats", "held_out_error")
+LATER_NUMBERS = ("repeats", "discounted", "held_out_error")
 TEST_SET_BOUNDS = ("prior_test_set_bound", "test_set_bound")
 PRIOR_DESCRIPTIONS = {
     "fresh": "a fresh initialisation that saw no data",
@@ -47,7 +47,8 @@ class Certificate:
     That is the risk of the stochastic net `posterior` or, with deterministic=True, of `network`.
     `n` counts the examples that the prior never saw, and `kl` is KL(q‖p). `empirical_risk` is the
     error on those examples, measured with `draws` weight draws, and `empirical_upper` is its upper
-    confidence limit. `repeats` counts the examples that equal an earlier one.
+    confidence limit. `repeats` counts the examples that equal an earlier one. `discounted` of
+    them may be copies, and the bound holds without them too.
     """
 
     risk_bound: float
@@ -67,6 +68,7 @@ class Certificate:
     input_hashes: np.ndarray | None = None
     drawn: DrawnNetwork | None = None
     repeats: int = 0
+    discounted: int = 0
     held_out_error: float | None = None
     test_set_bound: HeldOutBound | None = None
     kind: str = field(default=CERTIFICATE, init=False)
@@ -140,9 +142,8 @@ class Certificate:
         """What was declared, paid for or read in a particular way, as lines of text."""
         lines = (self.accounts or Accounts()).lines()
         if self.repeats:
-            lines.append(
-                f"{self.repeats:,} examples equal an earlier one, and count as independent"
-            )
+            how = "are taken off n" if self.discounted else "count as independent"
+            lines.append(f"{self.repeats:,} examples equal an earlier one, and {how}")
         if interface_of(self.posterior.model).one_logit:
             lines.append("the model's one logit means class 1 where it is above 0")
         if self.posterior.standardisation:

@@ -8,7 +8,7 @@ import math
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,18 @@ from torch import Tensor, nn
 
 from gradbound.bounds.binary_kl import kl_inverse_lower
 from gradbound.bounds.kinds import CERTIFICATE
-from gradbound.bounds.risk import binomial_upper, rounded_up
+from gradbound.bounds.risk import rounded_up
 from gradbound.errors import DataError, StoreError, VerificationError
 from gradbound.measure.adapter import Interface, set_interface
 from gradbound.measure.chunks import chunk_size, in_chunks
 from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
 from gradbound.measure.inspection import check_model
-from gradbound.measure.repeats import Census, refuse_resampling
+from gradbound.measure.repeats import Census, discount, refuse_resampling
 from gradbound.measure.runtime import isolated, model_state, to_arrays, to_tensors
 from gradbound.measure.user_data import Stream, adapt_to, encoded, read_batches
 from gradbound.posteriors.certifying.certificate import Certificate, load_state, saved_certificate
+from gradbound.posteriors.certifying.held_out import HeldOutBound
 from gradbound.posteriors.certifying.statement import FALSE_ALARM, LedgerEntry
 from gradbound.posteriors.certifying.verification import (
     Selection,
@@ -143,7 +144,10 @@ class CheckpointBound:
     @property
     def disagreement_upper(self) -> float:
         """The exact binomial limit on the chance that the two disagree."""
-        return _upper(self.certificate, self.disagreements, self.n, self.delta, self.choices)
+        # Whatever chose among certificates may have looked at the disagreement too.
+        pairs = self.choices * self.certificate.settings.choices
+        discounted = discount(self.input_hashes, self.natural_repeats)
+        return HeldOutBound.of(self.disagreements, self.n, self.delta, pairs, discounted).risk_bound
 
     @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
@@ -214,8 +218,12 @@ class CheckpointBound:
 
         What it returns is the rate of disagreement that it found.
         """
+        self.certificate.verify(data, draws, seed)
+        return self.verify_disagreement(unlabelled, seed)
+
+    def verify_disagreement(self, unlabelled: Any, seed: int | None = None) -> Verification:
+        """The part of `verify` that needs no labelled data."""
         certificate, n = self.certificate, len(self.input_hashes)
-        certificate.verify(data, draws, seed)
         require_equal("number of unlabelled inputs", self.n, n)
         total = min(1.0, certificate.risk_bound + self.disagreement_upper)
         require_equal("bound on the checkpoint", self.risk_bound, total)
@@ -243,11 +251,6 @@ class CheckpointBound:
         return Verification(rate, lower, n)
 
 
-def _upper(certificate: Certificate, count: int, n: int, delta: float, choices: int) -> float:
-    # Whatever chose among certificates may have looked at the disagreement too.
-    return binomial_upper(count, n, delta / (choices * certificate.settings.choices))
-
-
 def extend_to_checkpoint(
     model: nn.Module,
     certificate: Certificate,
@@ -267,9 +270,9 @@ def extend_to_checkpoint(
         # Noise of its own for each checkpoint, or one could be tuned to the noise.
         seed = int(digest(certificate.seed, {"classes": examples.y.cpu().numpy()})[:15], 16)
         count = _sampled_disagreements(certificate, network, examples, seed)
-    n = len(examples)
-    bound = min(1.0, certificate.risk_bound + _upper(certificate, count, n, delta, choices))
+    n, hashes = len(examples), census.input_hashes
     ordinary = set_interface(checkpoint, Interface())
-    return CheckpointBound(
-        bound, count, n, delta, choices, natural_repeats, certificate, ordinary, census.input_hashes
+    bound = CheckpointBound(
+        1.0, count, n, delta, choices, natural_repeats, certificate, ordinary, hashes
     )
+    return replace(bound, risk_bound=min(1.0, certificate.risk_bound + bound.disagreement_upper))

@@ -137,10 +137,11 @@ def certify_batches(
     model, network, examples, n = start.model, start.network, start.examples, len(start.examples)
     family = PriorFamily.around(model, settings.scale, settings.tuning)
     check_prior_draw(network, family, examples, seed)
-    before = accounting.snapshot(model)
+    before, discounted = accounting.snapshot(model), census.discounted(settings.natural_repeats)
+    log_priors = family.log_size + accounts.nats
 
     def bound(upper: float, divergence: float) -> float:
-        return statement.risk_bound(settings, upper, divergence, n, family.log_size + accounts.nats)
+        return statement.risk_bound(settings, upper, divergence, n, log_priors, discounted)
 
     objective = RiskObjective(network, list(family.mean), examples, bound, settings.sharpness)
     with backward_in_eval_mode(model):
@@ -155,9 +156,10 @@ def certify_batches(
         )
         risk, draws = estimate.risk, estimate.draws
     upper, beside = statement.empirical_upper(settings, risk, draws), None
-    if settings.prior != "fresh":
-        delta = settings.delta + settings.delta_mc
-        beside = HeldOutBound.of(wrong_predictions(network, examples), n, delta, settings.choices)
+    # Constants that had to be paid for may have seen the examples, and so the prior's mean too.
+    if settings.prior != "fresh" and not accounts.paid_bits:
+        errors, delta = wrong_predictions(network, examples), settings.delta + settings.delta_mc
+        beside = HeldOutBound.of(errors, n, delta, settings.choices, discounted)
     if changed := accounting.changed_since(model, before):
         raise ModelError(
             f"{changed[0]} changes in eval mode, so it learns from the bound's examples outside "
@@ -181,6 +183,7 @@ def certify_batches(
         input_hashes=np.unique(census.input_hashes),
         drawn=drawn,
         repeats=census.repeats,
+        discounted=discounted,
     )
 
 
@@ -211,11 +214,14 @@ def against_held_out(
         statement.refuse_other_rate(saved, error, terms)
     if prior_bound := certificate.prior_test_set_bound:
         prior_error = wrong_predictions(network, examples) / count
-        statement.refuse_contradicted(prior_bound.risk_bound, prior_error, count)
+        # It is so tight that at its own δ it would fail honest runs.
+        widened = prior_bound.at(statement.FALSE_ALARM, settings.choices).risk_bound
+        statement.refuse_contradicted(widened, prior_error, count, "prior's test-set bound")
     # The binomial bound needs a draw for each example, and examples that shaped nothing.
     used = certificate.input_hashes
     seen = used is None or np.isin(census.input_hashes, used).any() or census.has_copies()
     applies = terms == count and not net.standardisation and (settings.natural_repeats or not seen)
     delta = settings.delta + settings.delta_mc
-    beside = HeldOutBound.of(round(error * count), count, delta, settings.choices)
+    discounted = census.discounted(settings.natural_repeats)
+    beside = HeldOutBound.of(round(error * count), count, delta, settings.choices, discounted)
     return replace(certificate, held_out_error=error, test_set_bound=beside if applies else None)

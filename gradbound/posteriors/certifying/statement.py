@@ -58,25 +58,43 @@ def empirical_upper(settings: CertifySettings, empirical_risk: float, draws: int
     return monte_carlo_upper(empirical_risk, draws, settings.delta_mc / settings.choices)
 
 
+def without_duplicates(upper: float, n: int, discounted: int) -> tuple[float, int] | None:
+    """r⁺ and n if every error lies outside the duplicates. None if too few examples are left."""
+    if not discounted:
+        return upper, n
+    kept = n - discounted
+    return (min(1.0, upper * n / kept), kept) if kept > 1 else None
+
+
 def risk_bound(
-    settings: CertifySettings, upper: float, divergence: float, n: int, log_prior_choices: float
+    settings: CertifySettings,
+    upper: float,
+    divergence: float,
+    n: int,
+    log_prior_choices: float,
+    discounted: int = 0,
 ) -> float:
     """`divergence` is KL(q‖p), or ln(q/p) at the weights of one drawn network.
 
     Dividing δ among H priors is the same as adding ln H to it, and cannot underflow.
     """
+    if (sample := without_duplicates(upper, n, discounted)) is None:
+        return 1.0
+    upper, n = sample
     delta, nats = settings.delta, divergence + log_prior_choices
     if settings.deterministic:
         delta, nats = delta + settings.delta_mc, nats + math.log(settings.candidates)
     return INEQUALITIES[settings.inequality](upper, max(0.0, nats), n, delta / settings.choices)
 
 
-def refuse_contradicted(bound: float, error: float, independent_terms: int) -> None:
+def refuse_contradicted(
+    bound: float, error: float, independent_terms: int, name: str = "bound"
+) -> None:
     """Raise if an `error` rate on held-out data is above the bound beyond chance."""
     lower = kl_inverse_lower(error, -math.log(FALSE_ALARM) / independent_terms)
     if lower > bound:
         raise VerificationError(
-            f"The held-out error of {error:.4g} contradicts the bound of {rounded_up(bound)} "
+            f"The held-out error of {error:.4g} contradicts the {name} of {rounded_up(bound)} "
             "beyond chance, so no certificate is given. Either the two sets come from different "
             "distributions, or the bound's examples are not independent, or the prior, the "
             "preprocessing or what was declared independent has seen them."

@@ -19,13 +19,12 @@ from gradbound.errors import VerificationError
 from gradbound.measure.chunks import chunk_size, in_chunks
 from gradbound.measure.copying import private_copy
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import check_model
-from gradbound.measure.repeats import Census, hashes_of, refuse_resampling
+from gradbound.measure.inspection import check_model, refuse_aliases
+from gradbound.measure.repeats import Census, are_few, hashes_of, refuse_resampling
 from gradbound.measure.runtime import isolated, model_state
 from gradbound.measure.standardisation import Standardisation
 from gradbound.measure.user_data import stream_for
 from gradbound.posteriors.certifying import statement
-from gradbound.posteriors.certifying.held_out import HeldOutBound
 from gradbound.posteriors.certifying.one_network import draw_network
 from gradbound.posteriors.gaussian.accounting import constants_nats, is_declared
 from gradbound.posteriors.gaussian.fit import PriorFamily
@@ -173,13 +172,19 @@ def _check_arithmetic(certificate: "Certificate", n: int) -> None:
     require_equal("n", certificate.n, n)
     divergence = _checked_divergence(certificate)
     require_equal("r⁺", certificate.empirical_upper, upper)
-    bound = statement.risk_bound(settings, upper, divergence, n, certificate.log_prior_choices)
+    repeats, discounted = certificate.repeats, certificate.discounted
+    if discounted or (are_few(repeats, n) and not settings.natural_repeats):
+        require_equal("number of duplicates taken off n", discounted, max(0, repeats))
+    log_priors = certificate.log_prior_choices
+    bound = statement.risk_bound(settings, upper, divergence, n, log_priors, discounted)
     require_equal("bound", certificate.risk_bound, bound)
     for beside in filter(None, (certificate.prior_test_set_bound, certificate.test_set_bound)):
-        again = HeldOutBound.of(beside.errors, beside.n, beside.delta, settings.choices)
+        again = beside.at(beside.delta, settings.choices)
         require_equal("test-set bound", beside.risk_bound, again.risk_bound)
     if of_prior := certificate.prior_test_set_bound:
-        require_equal("n of the prior's test-set bound", of_prior.n, n)
+        require_equal(
+            "n of the prior's test-set bound", of_prior.n - of_prior.discounted, n - discounted
+        )
     if own := certificate.test_set_bound:
         require_equal("held-out error", certificate.held_out_error or 0, own.empirical_risk)
 
@@ -195,6 +200,7 @@ def verify(
         stream = stream_for(net.model, data)
         first = next(iter(stream))
         check_model(net.module_at(net.q.mean), first)
+        refuse_aliases(net.model, list(net.q.mean), first)
         _check_prior(certificate, first.x)
         census = Census(Selection(stream, certificate.example_hashes, net.standardisation))
         network, examples = past_frozen_part(net.model, list(net.q.mean), census, first.x)

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradbound.errors import ModelError
+from gradbound.errors import ModelError, VerificationError
 from gradbound.measure.copying import private_copy
 from gradbound.measure.fingerprint import tensor_digest
 from gradbound.measure.inspection import foreign_parameter_error
 from gradbound.measure.layers import running_normalisations
 from gradbound.measure.runtime import model_state
-from gradbound.measure.watching import OutsideTensor, TensorWatch
+from gradbound.measure.watching import OutsideTensor, TensorWatch, all_values
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,10 @@ class Accounts:
 
     declared: dict[str, int] = field(default_factory=dict)
     paid_bits: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if any(bits < 0 for bits in self.paid_bits.values()):
+            raise VerificationError("A constant cannot cost fewer than 0 bits.")
 
     def __or__(self, other: "Accounts") -> "Accounts":
         return Accounts(self.declared | other.declared, self.paid_bits | other.paid_bits)
@@ -212,10 +216,17 @@ def _bits(values: Tensor) -> int:
 
 
 def _is_part_of(found: OutsideTensor, arrays: Sequence[Tensor | np.ndarray]) -> bool:
+    """Whether its values stand in a row in one of the arrays, or in that array's transpose."""
+
+    def as_bytes(values: Tensor) -> bytes:
+        return values.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
     for array in arrays:
         with contextlib.suppress(TypeError, RuntimeError):  # It may be an array of objects.
             values = torch.as_tensor(array).detach().cpu().to(found.values.dtype)
-            if torch.isin(found.values, values).all():
+            transposed = values.permute(tuple(reversed(range(values.dim()))))
+            forms = values, transposed, all_values(values)
+            if any(as_bytes(found.values) in as_bytes(form) for form in forms):
                 return True
     return False
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradbound.checks import COUNT, FRACTION, MOST_EPOCHS, NULL, POSITIVE, Checked, setting, whole
 from gradbound.errors import ModelError
 from gradbound.measure.examples import Examples
-from gradbound.measure.inspection import check_model, refuse_foreign_parameters
+from gradbound.measure.inspection import check_model, refuse_aliases, refuse_foreign_parameters
 from gradbound.measure.runtime import seeded, torch_generator
 from gradbound.posteriors.gaussian.fresh import natural_std
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet
@@ -94,6 +94,7 @@ def check_prior_draw(
         drawn = StochasticNet(model, prior).module_at(prior.draw())
     check_model(drawn, examples, has_logit_per_class)
     refuse_foreign_parameters(drawn, examples)
+    refuse_aliases(drawn, list(prior.mean), examples)
 
 
 class Objective(Protocol):

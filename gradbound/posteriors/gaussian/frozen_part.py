@@ -18,6 +18,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 
 from gradbound.measure.adapter import Interface, interface_of, set_interface
 from gradbound.measure.examples import Examples
+from gradbound.measure.inspection import poisoned
 from gradbound.measure.packing import Field, pack, unpack
 from gradbound.measure.runtime import model_state
 from gradbound.measure.user_data import joined
@@ -128,6 +129,9 @@ class Head(nn.Module):
         super().__init__()
         batches = [x[(torch.arange(size) + size).to(x.device) % len(x)] for size in SIZES]
         (first, self._output, _), (second, _, _) = (_record(model, names, b) for b in batches)
+        with poisoned(model, names):
+            if any(t.isnan().any() for t in _record(model, names, batches[0])[0].incoming):
+                raise _NoHeadError("a random weight is used where its calls are not watched")
         self.saves_work = first.work["fixed"] > first.work["random"]
         self._calls = list(map(_general, first.calls, second.calls))
         self._fields: list[Field] = []

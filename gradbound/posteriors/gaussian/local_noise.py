@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from gradbound.measure.inspection import tensors_in
+from gradbound.measure.inspection import poisoned, tensors_in
 
 METADATA = (torch.Size, torch.dtype, torch.device, torch.layout)
 
@@ -72,6 +72,27 @@ class LocalNoise(TorchFunctionMode):
         return torch.addcmul(mean, std, torch.randn_like(mean))
 
 
+class _InDenseLayers(TorchFunctionMode):
+    """Dense layers get the `values` of the weights with these ids, and nothing else does."""
+
+    def __init__(self, values: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self.values = values
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear:
+            args = [self.values.get(id(argument), argument) for argument in args]
+        return func(*args, **(kwargs or {}))
+
+
+def _has_unseen_use(model: nn.Module, names: list[str], x: Tensor) -> bool:
+    """As in a TorchScript function, whose calls are not watched."""
+    with poisoned(model, names) as values:
+        by_id = {id(model.get_parameter(name)): value for name, value in values.items()}
+        with _InDenseLayers(by_id):
+            return bool(model(x.clone()).isnan().any())
+
+
 @torch.no_grad()
 def find_local_parameters(model: nn.Module, names: list[str], x: Tensor) -> list[str]:
     """Those of the named parameters that may be sampled through their pre-activations."""
@@ -85,4 +106,5 @@ def find_local_parameters(model: nn.Module, names: list[str], x: Tensor) -> list
             model(batch)
         misused = watch.misused()
         sound &= {key for layer in watch.layers if misused.isdisjoint(layer) for key in layer}
-    return [name for name, parameter in parameters.items() if id(parameter) in sound]
+    local = [name for name, parameter in parameters.items() if id(parameter) in sound]
+    return [] if local and _has_unseen_use(model, local, batch) else local

@@ -40,6 +40,17 @@ def test_it_adds_the_exact_binomial_limit_on_the_disagreement(mine, certificate)
         assert abs(k - expected) < 4 * expected.sqrt()
 
 
+def test_a_prediction_from_nan_logits_is_a_disagreement(mine, certificate):
+    class Root(nn.Module):
+        def forward(self, x):
+            return mine(x) + 0 * (x[:, :1] + 2).sqrt()
+
+    undefined = int((UNLABELLED[:, 0] < -2).sum())
+    assert (
+        gradbound.checkpoint_bound(Root(), certificate, UNLABELLED).disagreements >= undefined > 0
+    )
+
+
 def test_labels_are_ignored(mine, certificate):
     wrong = DataLoader(TensorDataset(UNLABELLED, LABELS.roll(1)), 300, drop_last=True)
     first, second = (gradbound.checkpoint_bound(mine, certificate, x) for x in (UNLABELLED, wrong))

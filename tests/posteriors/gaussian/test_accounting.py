@@ -14,6 +14,7 @@ from gradbound.posteriors.gaussian.accounting import account_for_constructor
 
 QUICK = {"epochs": 1, "draws": 200}
 TABLE = torch.linspace(0, 1, 5 * 100).view(5, 100)
+MASK = TABLE.mul(500).sin().gt(0).float()
 
 
 class Before(nn.Module):
@@ -134,3 +135,47 @@ def test_a_constructor_may_draw_its_weights_anywhere_but_not_load_them(source):
         assert account_for_constructor(build, ["weight"]).declared == {"weight": 500}
     else:
         assert account_for_constructor(build, ()).lines() == []
+
+
+def test_a_declared_array_does_not_cover_another_made_of_the_same_numbers():
+    model = Before(lambda x: x @ MASK, 100)
+    model.offset = torch.tensor([0.0, 1.0])
+    with pytest.raises(ModelError, match="500 values"):
+        gradbound.certify(model, blobs(), independent="offset", **QUICK)
+
+
+@pytest.mark.parametrize("part", [np.transpose, lambda a: a[:5, :], lambda a: a.astype("f4")])
+def test_a_declared_array_covers_its_transpose_its_rows_and_its_casts(part):
+    class Holder(nn.Linear):
+        def forward(self, x):
+            matrix = torch.tensor(part(self.array)).float()
+            return super().forward(x + matrix.sum())
+
+    model = Holder(5, 3)
+    model.array = np.random.default_rng(0).normal(size=(30, 70))
+    assert gradbound.certify(model, blobs(), independent="array", **QUICK).accounts.nats == 0
+
+
+def test_a_prior_with_paid_constants_has_no_test_set_bound():
+    model = Before(lambda x: x - torch.tensor([0.1, 0.2, 0.3, 0.4, 0.5]))
+    learnt = {"prior": "learnt", "prior_epochs": 1} | QUICK
+    assert gradbound.certify(model, blobs(), **learnt).prior_test_set_bound is None
+    assert gradbound.certify(
+        model, blobs(), independent="constant_0", **learnt
+    ).prior_test_set_bound
+
+
+def test_a_second_reference_to_a_weight_is_refused_and_one_to_a_layer_is_not():
+    class Listed(nn.Module):
+        def __init__(self, of_weights):
+            super().__init__()
+            self.first, self.head = nn.Linear(5, 5), nn.Linear(5, 3)
+            self.held = [self.first.weight if of_weights else self.first]
+
+        def forward(self, x):
+            (held,) = self.held
+            return self.head(x @ held if isinstance(held, torch.Tensor) else held(x))
+
+    with pytest.raises(ModelError, match=r"also reads first\.weight"):
+        gradbound.certify(Listed(True), blobs(), **QUICK)
+    assert gradbound.certify(Listed(False), blobs(), **QUICK).n == 120

@@ -2,7 +2,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import blobs
+from helpers import blobs, unwatched_product
 from torch import nn
 from torch.func import functional_call
 from torch.utils.data import DataLoader, TensorDataset
@@ -48,7 +48,11 @@ SPLIT = {
     "a view": lambda net, h, x: net.head(h[:, None]).view(len(x), -1),
     "a feature that is overwritten later": in_place,
 }
-WHOLE = {"a write": written_into_a_fixed_tensor, "a rare branch": with_a_rare_branch}
+WHOLE = {
+    "a write": written_into_a_fixed_tensor,
+    "a rare branch": with_a_rare_branch,
+    "TorchScript": lambda net, h, x: net.head(h) + unwatched_product(h, net.head.weight),
+}
 
 
 @pytest.mark.parametrize("name", SPLIT | WHOLE)

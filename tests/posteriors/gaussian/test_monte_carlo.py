@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import Transformer, blobs, small_mlp
+from helpers import Transformer, blobs, small_mlp, unwatched_product
 from torch import nn
 
 from gradbound.errors import ModelError
@@ -117,6 +117,14 @@ def test_each_posterior_has_noise_of_its_own_at_one_seed():
 
     assert risk(0) == risk(0)
     assert len({risk(nudge) for nudge in range(6)}) > 3
+
+
+def test_a_weight_that_torchscript_reads_too_gets_real_draws():
+    class Twice(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + unwatched_product(x, self.weight)
+
+    assert stochastic(Twice(5, 3), 1.0).partition(blobs()[0]) == ([], ["weight", "bias"])
 
 
 def test_kl_against_torch_distributions():
