@@ -2,7 +2,9 @@
 
 from torch import nn
 
+from gradbound.errors import DataError
 from gradbound.measure.examples import Examples
+from gradbound.measure.repeats import Census
 from gradbound.measure.runtime import isolated, to_tensors
 from gradbound.pipeline.inputs import RunInputs
 from gradbound.pipeline.training import trained, training_stage
@@ -45,11 +47,28 @@ def posterior_stage(inputs: RunInputs) -> Stage:
     return Stage(posterior.name, posterior.version, depends_on)
 
 
+def _refuse_scale_from_sample(inputs: RunInputs) -> None:
+    """A certificate is void if its own examples have set the inputs' scale."""
+    posterior = inputs.run.posterior
+    if not (posterior and posterior.needs_iid_sample and inputs.run.dataset.standardise):
+        return
+    if getattr(posterior.settings, "natural_repeats", False):
+        return
+    if Census.of(inputs.examples("train")).overlaps(Census.of(inputs.examples("test"))):
+        raise DataError(
+            "The test split repeats examples of the training split, and dataset.standardise=true "
+            "takes its mean and std from there. No statistic of a certificate's own examples may "
+            "scale its inputs. Give a separate test split or none, or leave the inputs unscaled. "
+            "If the data is discrete and repeats by nature, set posterior.natural_repeats=true."
+        )
+
+
 def measured_posterior(inputs: RunInputs, store: Store) -> Artifact:
     """What the posterior's `measure` gave, from the store if it is there."""
 
     def compute() -> Artifact:
         assert inputs.run.posterior is not None
+        _refuse_scale_from_sample(inputs)
         with isolated():
             return inputs.run.posterior.measure(_RunProblem(inputs, store))
 

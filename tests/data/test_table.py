@@ -1,11 +1,14 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import stored
 
 import gradbound
 from gradbound.data.sources import check_options, open_source
 from gradbound.errors import DataError
+from gradbound.store.files import load_artifact
 
 CLEAN = """age,diagnosis,dose
 31,well,1250.5
@@ -125,3 +128,43 @@ def test_a_certificate_on_coin_flips_in_a_table(gradbound_cli, out, tmp_path):
     settings = ["dataset.standardise=true", "model.depth=1", "posterior.epochs=5"]
     assert "held out at random" in gradbound_cli(*settings, "posterior.draws=999", base=base)
     assert gradbound.load_results(out).value.min() > 0.5
+
+
+def write_table(name, x):
+    rows = [f"{a},{b},{'ab'[row % 2]}" for row, (a, b) in enumerate(x.tolist())]
+    Path(name).write_text("\n".join(["age,dose,side", *rows]))
+
+
+SCALED = (
+    *("device=cpu", "profile=paper", "dataset=csv", "dataset.label=side", "model.depth=1"),
+    *("dataset.path=a.csv", "dataset.standardise=true", "posterior.epochs=1", "posterior.draws=99"),
+)
+
+
+def test_only_held_out_rows_set_the_scale_of_a_certificates_inputs(gradbound_cli, out):
+    x = np.random.default_rng(0).normal(50, 10, (100, 2)).astype(np.float32)
+    write_table("a.csv", x)
+    source = read(Path(), Path("a.csv").read_text(), label="side", test_path=None, stratify=False)
+    held_out = np.isin(x[:, 0], source.split("test").x[:, 0])
+    write_table("b.csv", np.where(held_out[:, None], x, 1000 * x))
+    gradbound_cli("-m", "experiment=certify", "dataset.path=a.csv,b.csv", base=SCALED)
+    first, second = (load_artifact(path).arrays for path in stored(out, "certificate"))
+    for saved in (first, second):
+        assert saved["input_mean"][0] == pytest.approx(x[held_out].mean(0))
+        assert saved["input_std"][0] == pytest.approx(x[held_out].std(0))
+
+
+@pytest.mark.parametrize(
+    "kind", [("experiment=certify",), ("posterior=dziugaite_roy", "prior=none", "train.epochs=1")]
+)
+def test_a_test_file_that_repeats_the_training_file_scales_no_certificate(kind, gradbound_cli):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(200, 2))
+    write_table("a.csv", x[:100])
+    write_table("all.csv", x)
+    both = (*kind, "dataset.test_path=all.csv")
+    assert "The test split repeats examples" in gradbound_cli(*both, base=SCALED, status=1)
+    gradbound_cli(*both, "dataset.standardise=false", base=SCALED)
+    # Discrete values are in both splits by chance.
+    write_table("a.csv", generator.integers(0, 3, (300, 2)))
+    gradbound_cli(*kind, base=SCALED)
