@@ -180,6 +180,8 @@ class Composer:
                 "A YAML file sets hydra.sweeper.params, which would be ignored. "
                 "Give the sweep with -m, or as an experiment's cases."
             )
+        if values["hydra"]["callbacks"]:
+            raise SettingError("hydra.callbacks is not allowed: they would never be called.")
         if not first and values["hydra"]["launcher"] != self.hydra_settings()["launcher"]:
             raise SettingError(
                 "A group's YAML file sets the launcher, which would be ignored. "

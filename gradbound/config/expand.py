@@ -134,6 +134,11 @@ class Expander:
     def resolved(self, config: Config) -> Config:
         """With each `${…}` replaced, and with labels that say what departs from the protocol."""
         settings = config.settings
+        if per_job := re.search(r"\$\{hydra[:.]job\.(num|id)\b", repr(settings)):
+            raise SettingError(
+                f"hydra.job.{per_job[1]} has no value here, as the runs of a sweep share one "
+                "output_dir. Refer to a setting instead, such as ${seed}."
+            )
         if re.search(r"\$\{|\?\?\?", repr(settings)):
             whole = self.with_hydra(config)
             with setting_errors():

@@ -108,21 +108,31 @@ class ModelSpec:
         unkeyed = ("activation", "relu") if self.built_in else None
         return {key: value for key, value in self.arguments.items() if (key, value) != unkeyed}
 
-    def build(self, input_shape: Sequence[int], num_classes: int) -> nn.Module:
-        """A newly initialised model, by torch's global generator, without `weights`."""
+    @contextlib.contextmanager
+    def _building(self, input_shape: Sequence[int], num_classes: int) -> Iterator[dict[str, Any]]:
+        """Yields the arguments that the data supplies, and names the target if it fails."""
         offered = {"input_shape": tuple(input_shape), "num_classes": num_classes}
         taken = {key: offered[key] for key in check_arguments(self.arguments, "model", offered)}
         try:
-            if self.built_in:
-                _refuse_oversized(json.dumps(self.arguments | taken))
-            with other_generators_seeded():
-                model = instantiate(self.arguments, "model", **taken)
+            yield taken
         except GradboundError:
             raise
         except Exception as error:  # The user's code can raise anything.
             raise ModelError(
                 f"Building {self.arguments['_target_']} failed: {type(error).__name__}: {error}"
             ) from error
+
+    def refuse_oversized(self, input_shape: Sequence[int], num_classes: int) -> None:
+        """Raise for a built-in net with too many parameters, without taking their memory."""
+        if self.built_in:
+            with self._building(input_shape, num_classes) as taken:
+                _refuse_oversized(json.dumps(self.arguments | taken))
+
+    def build(self, input_shape: Sequence[int], num_classes: int) -> nn.Module:
+        """A newly initialised model, by torch's global generator, without `weights`."""
+        self.refuse_oversized(input_shape, num_classes)
+        with self._building(input_shape, num_classes) as taken, other_generators_seeded():
+            model = instantiate(self.arguments, "model", **taken)
         if not isinstance(model, nn.Module):
             raise ModelError(f"{self.arguments['_target_']} gives no nn.Module.")
         if any(map(nn.parameter.is_lazy, model.parameters())):

@@ -171,6 +171,7 @@ class RunInputs:
 
     def _model_identity(self) -> dict[str, Any]:
         def find() -> dict[str, Any]:
+            self.run.model.refuse_oversized(*self._shapes)
             identity = self.run.model.keyed()
             if fingerprint := self._fingerprint():
                 identity["fingerprint"] = fingerprint.value

@@ -158,6 +158,14 @@ def test_huge_values_are_shown_as_logarithms(gradbound_cli, out):
         (["bounds=[alquier,math.pi]"], "'math.pi' is not a class or a function"),
         (["prior.draws=1e9"], "from 1 to 1000000"),
         (["train.epochs=1e9"], "from 0 to 100000"),
+        (["posterior.draws=1e9"], "from 2 to 1000000"),
+        (["experiment=certify", "posterior.draws=1e9"], "from 1 to 100000000"),
+        (["experiment=certify", "posterior.epochs=1e9"], "from 0 to 100000"),
+        (["model.width=1e9"], "from 1 to 1000000"),
+        (["-m", "seed=range(1000000)"], "limit for one command is 100,000"),
+        (["train.optimizer_args.betaz=1"], "train.optimizer_args.betaz is not a setting"),
+        (["data_dir=at/${hydra:job.num}"], "hydra.job.num has no value"),
+        (["+hydra.callbacks.a._target_=a.B"], "would never be called"),
         (["prior=none", "train=none"], "Nothing to run"),
         (["hydra/launcher=joblib", "hydra.launcher.n_jobs=0"], "n_jobs=0 is not allowed"),
         (["hydra/launcher=joblib", "hydra.launcher.timeout=5"], "would be ignored"),
@@ -279,6 +287,19 @@ def test_a_certificate_says_that_it_does_not_take_delta(gradbound_cli, caplog):
 def test_own_functions_are_taken_by_dotted_name():
     (found,) = expanded("loss=math.hypot", "bounds=[alquier,math.dist]")
     assert (found.loss, found.bounds) == ("math.hypot", ("alquier", "math.dist"))
+
+
+def test_an_optimiser_and_a_schedule_take_their_own_arguments(gradbound_cli, out):
+    adam = ["train.optimizer=torch.optim.AdamW", "train.optimizer_args.betas=[0.5,0.9],[0.9,0.9]"]
+    steps = ["train.schedule=torch.optim.lr_scheduler.StepLR", "train.schedule_args.step_size=1"]
+    gradbound_cli("-m", *adam, *steps, "prior.draws=1")
+    losses = gradbound.load_results(out).groupby("train.optimizer_args.betas").train_loss.first()
+    assert list(losses.index) == ["[0.5, 0.9]", "[0.9, 0.9]"] and losses.nunique() == 2
+
+
+def test_an_oversized_model_is_refused_with_the_plan(gradbound_cli):
+    printed = gradbound_cli("-m", "model.width=6,100000", "--plan", status=1)
+    assert "1 runs to do" in printed and "the limit is 2,000,000,000" in printed
 
 
 def test_runs_are_named_by_the_settings_in_which_they_differ(

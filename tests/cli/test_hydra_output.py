@@ -73,6 +73,11 @@ def test_hydras_folders_take_the_record(gradbound_cli, out, tmp_path):
     assert (folder / ".hydra").is_dir() and len(gradbound.load_results(folder)) > 0
 
 
+def test_a_folder_can_be_named_after_the_overrides(shown):
+    named = ["hydra.run.dir=at/${hydra.job.override_dirname}", "seed=3", "--resolve"]
+    assert shown(*named, "-c", "hydra", "-p", "hydra.run.dir") == "at/profile=paper,seed=3\n"
+
+
 def test_config_path_comes_before_our_files_and_config_dir_after(shown, tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train/sgd.yaml").write_text("name: sgd\nepochs: 7\n")
