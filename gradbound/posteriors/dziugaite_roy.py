@@ -19,7 +19,8 @@ from gradbound.measure.repeats import Census
 from gradbound.measure.runtime import backward_in_eval_mode
 from gradbound.posteriors.certifying.settings import CertifySettings
 from gradbound.posteriors.certifying.statement import refuse_contradicted, without_duplicates
-from gradbound.posteriors.gaussian.accounting import account, account_for_constructor
+from gradbound.posteriors.gaussian.accounting import account
+from gradbound.posteriors.gaussian.constructor import account_for_constructor
 from gradbound.posteriors.gaussian.fit import FitSettings, PriorFamily, fit_posterior
 from gradbound.posteriors.gaussian.monte_carlo import estimate_risk
 from gradbound.posteriors.gaussian.net import Gaussian, StochasticNet

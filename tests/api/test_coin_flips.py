@@ -73,6 +73,16 @@ class Merging(nn.Module):
         return x @ (self.base + self.update if self.training else self.base)
 
 
+class Merged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = memoriser().requires_grad_(False)
+        self.down, self.up = memoriser(), nn.Linear(2, 2, bias=False)
+
+    def forward(self, x):
+        return self.base(x)
+
+
 class ByPlace(nn.Linear):
     def __init__(self):
         super().__init__(D, 2)
@@ -115,6 +125,10 @@ ROUTES = {
     ),
     "a merging adapter": (
         lambda: (Through(Merging()), coins(), {"independent": "function.base"}),
+        "merges",
+    ),
+    "a merged adapter": (
+        lambda: (Through(Merged()), coins(), {"independent": "function.base"}),
         "merges",
     ),
     "a frozen layer": (

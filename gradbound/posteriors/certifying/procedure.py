@@ -28,6 +28,7 @@ from gradbound.posteriors.gaussian import accounting
 from gradbound.posteriors.gaussian.fit import Fit, PriorFamily, check_prior_draw, fit_posterior
 from gradbound.posteriors.gaussian.fresh import reinitialise
 from gradbound.posteriors.gaussian.frozen_part import past_frozen_part
+from gradbound.posteriors.gaussian.merging import changed_since, snapshot
 from gradbound.posteriors.gaussian.monte_carlo import estimate_risk, wrong_predictions
 from gradbound.posteriors.gaussian.net import StochasticNet
 from gradbound.posteriors.gaussian.risk_objective import RiskObjective
@@ -137,7 +138,7 @@ def certify_batches(
     model, network, examples, n = start.model, start.network, start.examples, len(start.examples)
     family = PriorFamily.around(model, settings.scale, settings.tuning)
     check_prior_draw(network, family, examples, seed)
-    before, discounted = accounting.snapshot(model), census.discounted(settings.natural_repeats)
+    before, discounted = snapshot(model), census.discounted(settings.natural_repeats)
     log_priors = family.log_size + accounts.nats
 
     def bound(upper: float, divergence: float) -> float:
@@ -160,7 +161,7 @@ def certify_batches(
     if settings.prior != "fresh" and not accounts.paid_bits:
         errors, delta = wrong_predictions(network, examples), settings.delta + settings.delta_mc
         beside = HeldOutBound.of(errors, n, delta, settings.choices, discounted)
-    if changed := accounting.changed_since(model, before):
+    if changed := changed_since(model, before):
         raise ModelError(
             f"{changed[0]} changes in eval mode, so it learns from the bound's examples outside "
             "the KL."

@@ -9,7 +9,7 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import MethodType, ModuleType
 from typing import Any
@@ -25,6 +25,7 @@ from gradbound.measure.inspection import foreign_parameter_error
 from gradbound.measure.layers import running_normalisations
 from gradbound.measure.runtime import model_state
 from gradbound.measure.watching import OutsideTensor, TensorWatch, all_values
+from gradbound.posteriors.gaussian.merging import refuse_merging
 
 log = logging.getLogger(__name__)
 
@@ -141,25 +142,6 @@ def _kept(model: nn.Module, others: Sequence[str], patterns: Sequence[str]) -> s
     return kept
 
 
-def snapshot(model: nn.Module) -> dict[str, str]:
-    """A hash of each parameter and buffer, to see later which have changed."""
-    return {name: tensor_digest(tensor) for name, tensor in model_state(model).items()}
-
-
-def changed_since(model: nn.Module, before: dict[str, str]) -> list[str]:
-    """The tensors that differ from the `snapshot`."""
-    return [name for name, hashed in snapshot(model).items() if before.get(name) != hashed]
-
-
-def _refuse_merging(model: nn.Module, kept: set[str]) -> None:
-    trial, before = private_copy(model), snapshot(model)
-    if merged := kept.intersection(changed_since(trial.train(), before)):
-        raise ModelError(
-            f"{min(merged)} is declared independent, but it changes between train() and eval(), "
-            "as when an adapter merges its trained weights into it. Turn that merging off."
-        )
-
-
 @torch.no_grad()
 def _watch_forward(model: nn.Module, x: Tensor) -> dict[str, tuple[OutsideTensor, bool]]:
     """Each tensor that a pass brings in, by a name, and whether it is the same on other inputs.
@@ -208,7 +190,8 @@ def _watch_forward(model: nn.Module, x: Tensor) -> dict[str, tuple[OutsideTensor
     return named
 
 
-def _bits(values: Tensor) -> int:
+def bits_of(values: Tensor) -> int:
+    """The length of a code for these values."""
     if values.is_floating_point() or values.is_complex():
         return 8 * values.element_size() * len(values)
     # Six bits say how long each number is, and one more gives its sign.
@@ -255,7 +238,7 @@ def _account_for_constants(
             if not any(not owner or is_declared(name, [owner]) for owner in owners):
                 raise _refuse_constant(name, found, "was computed outside torch")
         elif not _is_part_of(found, arrays):
-            bits[name] = _bits(found.values)
+            bits[name] = bits_of(found.values)
     if sum(bits.values()) > MOST_BITS_PAID:
         name = max(bits, key=lambda name: bits[name])
         raise _refuse_constant(name, constants[name][0], "is none of its parameters or buffers")
@@ -281,7 +264,7 @@ def account(model: nn.Module, x: Tensor, independent: Sequence[str]) -> Accounts
             f"encoding, a backbone trained elsewhere), say so: independent={undeclared[:2]!r}. "
             "Otherwise make them trainable parameters."
         )
-    _refuse_merging(model, kept)
+    refuse_merging(model, x, kept)
     declared = {name: state[name].numel() for name in state if name in kept}
     declared |= {n: sum(math.prod(a.shape) for a in arrays) for n, arrays in attributes.items()}
     return Accounts(declared) | _account_for_constants(model, constants, independent)
@@ -291,40 +274,3 @@ def account_for_given(model: nn.Module, x: Tensor) -> Accounts:
     """Of a model that the user declares independent of the data as a whole."""
     _watch_forward(model, x)
     return Accounts({name: tensor.numel() for name, tensor in model_state(model).items()})
-
-
-def _sources_of_weights(build: Callable[[], nn.Module]) -> dict[str, list[OutsideTensor]]:
-    with TensorWatch() as watch:
-        model = build()
-    return {
-        name: [s for s in watch.outside if s in sources and not s.is_one_number]
-        for name, weight in model.named_parameters()
-        if (sources := watch.sources(weight))
-    }
-
-
-def account_for_constructor(
-    build: Callable[[int], nn.Module], independent: Sequence[str]
-) -> Accounts:
-    """Of a model whose own initialisation is the prior. `build` makes it from a seed.
-
-    What the constructor brings in from outside torch is random if it differs between two seeds.
-    Otherwise it may be a checkpoint.
-    """
-    first, second = (_sources_of_weights(functools.partial(build, seed)) for seed in (0, 1))
-    again = {tensor_digest(found.values) for sources in second.values() for found in sources}
-    declared, unexplained = {}, {}
-    for name, sources in first.items():
-        if loaded := [found for found in sources if tensor_digest(found.values) in again]:
-            if is_declared(name, independent):
-                declared[name] = sum(len(found.values) for found in loaded)
-            else:
-                unexplained[name] = sum(_bits(found.values) for found in loaded)
-    if sum(unexplained.values()) > MOST_BITS_PAID:
-        raise ModelError(
-            f"The model's constructor loads {', '.join(list(unexplained)[:8])} from elsewhere, so "
-            "its initialisation may have seen the data and cannot be the prior. Give a trained "
-            "checkpoint as model.weights instead. If those values never saw the data, say so: "
-            f"posterior.independent={list(unexplained)[:2]!r}."
-        )
-    return Accounts(declared, unexplained)

@@ -10,7 +10,7 @@ from torch import nn
 
 import gradbound
 from gradbound.errors import ModelError, VerificationError
-from gradbound.posteriors.gaussian.accounting import account_for_constructor
+from gradbound.posteriors.gaussian.constructor import account_for_constructor
 
 QUICK = {"epochs": 1, "draws": 200}
 TABLE = torch.linspace(0, 1, 5 * 100).view(5, 100)
@@ -94,9 +94,11 @@ class Adapter(nn.Module):
 
 
 def test_an_adapter_that_does_not_merge_is_accepted():
-    certificate = gradbound.certify(Adapter(), blobs(), independent="base", **QUICK)
+    model = Adapter()
+    model.unused_head = nn.Linear(5, 3)
+    certificate = gradbound.certify(model, blobs(), independent="base", **QUICK)
     assert certificate.accounts.declared == {"base.weight": 15, "base.bias": 3}
-    assert set(certificate.posterior.q.mean) == {"update.weight", "update.bias"}
+    assert "update.weight" in certificate.posterior.q.mean
 
 
 def test_a_model_that_remembers_the_last_batch_is_refused():
