@@ -19,6 +19,7 @@ nav:
   - Tutorials:
       - tutorials/reproduce.md
       - tutorials/study.md
+      - tutorials/certify.md
   - The paper:
       - reproduction.md
       - theory.md
@@ -31,6 +32,7 @@ nav:
       - questions.md
       - library.md
       - certificates.md
+      - safeguards.md
       - api.md
   - Background:
       - glossary.md

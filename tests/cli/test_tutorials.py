@@ -45,3 +45,19 @@ def test_one_row_of_table_1_is_reproduced():
     parts = ours.empirical + (ours.complexity + ours.kl + math.log(100)) / 4000
     assert ours.value == pytest.approx(parts)
     assert Path("outputs/demo/report/index.html").is_file()
+
+
+def test_a_model_is_certified_and_verified():
+    followed = follow(
+        "tutorials/certify.md",
+        {
+            "deterministic=True,": "deterministic=True, epochs=10,",
+            '"choices": 2': '"choices": 2, "epochs": 10, "prior_epochs": 5',
+        },
+    )
+    names = followed.names
+    error = (names["predictions"] != names["held_out"][1]).double().mean()
+    assert error == names["certificate"].held_out_error < names["certificate"].risk_bound < 0.2
+    (verified,) = [printed for printed in followed.printed if "Verified:" in printed]
+    assert verified.startswith(str(names["best"]).splitlines()[0])
+    assert names["with_labels"].risk_bound < names["without_labels"].risk_bound < 0.2
