@@ -1,4 +1,4 @@
-"""Time gradbound beside the usual PyTorch script, on real MNIST and CIFAR-10."""
+"""Time gradbound beside tuned PyTorch and the usual script, on real MNIST and CIFAR-10."""
 
 import argparse
 import sys
@@ -16,7 +16,9 @@ from gradbound.pipeline.resolve import checked_device
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", default="float32", help="of gradbound's training")
+    parser.add_argument(
+        "--precision", default="float32", help="of gradbound's and tuned PyTorch's training"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--only", default="", help="the works whose name contains this, frozen or scaling"

@@ -1,4 +1,4 @@
-"""Interleaved timings of gradbound's command and of the usual script, per example."""
+"""Interleaved timings of gradbound's command and of three PyTorch baselines, per example."""
 
 import contextlib
 import io
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmark import usual
+from benchmark import tuned, usual
 from gradbound import models
 from gradbound.cli.sweep import sweep
 from gradbound.data.sources import open_source
@@ -34,7 +34,7 @@ GPU_FACTOR = 8
 class Work:
     """gradbound does `repeats` draws at each variance, or that many epochs for each seed.
 
-    The usual script's time is proportional to those, so it does one pass over the examples, or
+    A baseline's time is proportional to those, so it does one pass over the examples, or
     over the first `usual_examples`.
     """
 
@@ -121,17 +121,20 @@ def compare(work: Work, device: str, precision: str, rounds: int) -> dict[str, o
         np.savez(data, x_train=train.x, y_train=train.y, x_test=test.x, y_test=test.y)
         _command(work, data, 1, extra)
         script(feeds[1])
+        ways = tuned.passes(model, part, work.trains, device, precision)
+        best = min(ways, key=lambda name: min(seconds(ways[name], device) for _ in range(3)))
+        baselines: list[tuned.Pass] = [ways[best], *(partial(script, feed) for feed in feeds)]
         for _ in range(rounds):
             ours = seconds(lambda: _command(work, data, repeats, extra), device) / passes
-            plain, resident = (
-                seconds(partial(script, feed), device) * len(split) / len(part) for feed in feeds
-            )
+            ratios = [seconds(way, device) * len(split) / len(part) / ours for way in baselines]
             flops = _flops_per_example(model, split, work, device) * len(split)
-            times.append((ours, plain / ours, resident / ours, flops / ours / matrix_rate(device)))
-    ours, over_usual, over_resident, share = map(statistics.median, zip(*times, strict=True))
+            times.append((ours, *ratios, flops / ours / matrix_rate(device)))
+    medians = map(statistics.median, zip(*times, strict=True))
+    ours, over_tuned, over_usual, over_resident, share = medians
     return {
         "work": work.name,
         "µs an example": f"{1e6 * ours / len(split):.1f}",
+        "over tuned PyTorch": f"{over_tuned:.2f}× ({best})",
         "over the usual script": f"{over_usual:.2f}×",
         "over it with resident data": f"{over_resident:.2f}×",
         "share of the matrix rate": f"{share:.0%}",
