@@ -15,7 +15,7 @@ theme:
   features: [navigation.sections, content.code.copy]
 
 nav:
-  - index.md
+  - Start: index.md
   - Tutorials:
       - tutorials/reproduce.md
       - tutorials/study.md
@@ -42,7 +42,7 @@ nav:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: {permalink: true}
+  - toc: {permalink: true, toc_depth: 3}
 
 hooks: [scripts/site_files.py]
 
@@ -58,7 +58,9 @@ plugins:
             show_root_full_path: false
             separate_signature: true
             members_order: source
-            filters: ["!^_"]
+            filters: ["!^_", "!_artifact$", "!^(of|at)$"]
+            show_if_no_docstring: true
+            show_attribute_values: false
             show_source: false
             show_bases: false
             docstring_section_style: list

@@ -24,7 +24,15 @@ _ENTROPY_SERIES = [0, 0, *((-1) ** n / (n * (n - 1)) for n in range(2, 10))]
 
 @dataclass(frozen=True)
 class Terms:
-    """Plug-in estimates. U holds for λ ≤ m only, and is None beyond."""
+    """The bound's terms at one set of weights, estimated from a sample.
+
+    Attributes:
+        log_mgf: Φ, the quantity that the others should bound.
+        gradient: T, Lemma 3.3's bound on Φ by the input gradient.
+        label: R, which must be added to T if the classes have different losses.
+        log_jensen: ln J.
+        log_on_average: ln U. U holds for λ ≤ m only, and is None beyond.
+    """
 
     log_mgf: float
     gradient: float
