@@ -94,8 +94,8 @@ def load_results(output_dir: str | os.PathLike[str]) -> "pd.DataFrame":
     Examples:
         >>> import gradbound
         >>> results = gradbound.load_results("outputs/reference")
-        >>> sorted(results.query("bound == 'theorem_3_6'").kind.unique())
-        ['estimate']
+        >>> sorted(results.query("experiment == 'table_1'").kind.unique())
+        ['certificate', 'estimate']
     """
     import pandas as pd
 
