@@ -154,6 +154,8 @@ class Certificate:
         gap, fresh = self.risk_bound - self.empirical_risk, self.settings.prior == "fresh"
         learnt = ['prior="learnt"'] * fresh
         features = "fixed features (freeze a backbone and declare it in `independent`)"
+        if self.settings.independent:
+            features = "better fixed features"
         if gap > max(WIDE_GAP, self.empirical_risk):
             cause = "Most of the bound is the price of the weights"
             remedies = [*learnt, features, "a smaller net", "more examples"]
