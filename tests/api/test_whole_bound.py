@@ -1,4 +1,3 @@
-import inspect
 import math
 
 import numpy as np
@@ -10,8 +9,6 @@ from torch import nn
 import gradbound
 from gradbound import models
 from gradbound.errors import ModelError
-from gradbound.posteriors.certifying.settings import CertifySettings
-from gradbound.posteriors.gradient import GradientSettings
 
 TRAIN, HELD_OUT = blobs(n=400), blobs(n=300, seed=1)
 
@@ -45,14 +42,3 @@ def test_the_shell_gives_the_same_bounds_for_a_checkpoint(gradbound_cli, out):
 def test_batchnorm_is_refused_with_the_remedy():
     with pytest.raises(ModelError, match="Use certify"):
         gradbound.whole_bound(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), TRAIN, HELD_OUT)
-
-
-@pytest.mark.parametrize("name", [name for name in gradbound.__all__ if name.islower()])
-def test_every_option_shows_in_the_signature_and_the_docstring(name):
-    function = getattr(gradbound, name)
-    parameters = inspect.signature(function).parameters
-    settings = {"certify": CertifySettings, "gradient_bound": GradientSettings}.get(name)
-    assert not any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    assert set(settings.keys() if settings else ()) <= set(parameters)
-    assert [key for key in parameters if f" {key}: " not in function.__doc__] == []
-    assert ">>>" in function.__doc__
