@@ -69,7 +69,7 @@ def test_the_general_code_names_no_posterior_and_no_bound():
 
 def test_a_tighter_bound_stands_beside_a_certificate():
     table = pd.read_csv(ROOT / "outputs/reference/report/certificates.csv")
-    ours = table.set_index(["experiment", "bound"]).loc["certify_cifar10_learnt", "pac_bayes_kl"]
+    ours = table.query("experiment == 'certify_cifar10_learnt' and bound == 'pac_bayes_kl'").iloc[0]
     assert ours["best published"].startswith("0.166")
     assert ("published" in ours.tighter) == (ours["risk bound"] > 0.166)
     assert "prior_test_set" in ours.tighter
