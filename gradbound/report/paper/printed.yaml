@@ -35,4 +35,5 @@ best_published:
   certify_cifar10_convnet: &cifar10_no_data {value: "0.582", source: "Lotfi et al. 2022, at 0.95"}
   certify_cifar10_scattering: *cifar10_no_data
   certify_cifar10_pretrained: {value: "0.351", source: "Lotfi et al. 2022, from ImageNet, at 0.95"}
-  certify_cifar10_learnt: {value: "0.166", source: "Lotfi et al. 2022†"}
+  certify_cifar10_learnt: &cifar10_learnt {value: "0.166", source: "Lotfi et al. 2022†"}
+  certify_cifar10_network: *cifar10_learnt
