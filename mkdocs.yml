@@ -32,6 +32,7 @@ nav:
       - questions.md
       - library.md
       - certificates.md
+      - records.md
       - safeguards.md
       - api.md
   - Background:

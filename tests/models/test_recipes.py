@@ -1,5 +1,10 @@
-import pytest
+import json
+import re
 
+import pytest
+from helpers import ROOT
+
+from gradbound.bounds.risk import rounded_up
 from gradbound.cli.verify import main as verify
 
 DATA = ("dataset=gaussian_mixture", "dataset.train_size=200", "dataset.test_size=60")
@@ -26,3 +31,17 @@ def test_a_recipe_takes_other_data_and_its_file_is_verified(
     assert "as it is" in printed
     (file,) = out.glob("store/c*/*.safetensors")
     assert verify([str(file), *data]) == 0
+
+
+def test_the_manuals_table_is_the_references():
+    files = (ROOT / "outputs/reference/runs").glob("*.json")
+    runs = (json.loads(file.read_text())["record"] for file in files)
+    stored = {run["labels"]["experiment"]: run["rows"] for run in runs}
+    line = r"^\| `(\w+)` \|.*\*\*(.+)\*\* \|.*\| (\S+) \| (\S+) \|$"
+    table = re.findall(line, (ROOT / "docs/records.md").read_text(), re.MULTILINE)
+    assert len(table) == 5
+    for name, bound, error, beside in table:
+        ours, *others = stored[f"certify_{name}"]
+        (test_set,) = (row for row in others if row["bound"] == "test_set")
+        assert (bound, beside) == (rounded_up(ours["value"]), rounded_up(test_set["value"]))
+        assert (float(error), ours["confidence"]) == pytest.approx((ours["held_out"], 0.965))
