@@ -61,12 +61,13 @@ def _certificate_row(group: SeedGroup, run: Record, row: Row) -> list[Value]:
         *(group["experiment"], group["dataset"], group.label, str(run["config"]["seed"])),
         *(row["bound"], row["kind"], rounded_up(row["value"])),
         shown(row.get("confidence"), ".12g"),
-        *(shown(value, ".4g") for value in (held_out, row.get("empirical"))),
-        *(shown(v, ".0f") for v in (row.get("kl"), row.get("m", run["m"]))),
-        shown(row.get("posterior_draws"), ".0f"),
+        shown(held_out, ".4g"),
         f"{published['value']} ({published['source']})" if published else None,
         ", ".join(tighter) or None,
         row.get("note"),
+        shown(row.get("empirical"), ".4g"),
+        *(shown(v, ".0f") for v in (row.get("kl"), row.get("m", run["m"]))),
+        shown(row.get("posterior_draws"), ".0f"),
     ]
 
 
@@ -76,8 +77,8 @@ def certificates(groups: Sequence[SeedGroup]) -> Iterator[Table]:
     if not groups:
         return
     header = ["experiment", "dataset", "model", "seed", "bound", "kind", "risk bound"]
-    header += ["confidence", "held-out", "empirical", "KL", "n", "N", "best published", "tighter"]
-    header += ["note"]
+    header += ["confidence", "held-out", "best published", "tighter", "note"]
+    header += ["empirical", "KL", "n", "N"]
     rows = [
         (group, _certificate_row(group, run, row))
         for group in groups
