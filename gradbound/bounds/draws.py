@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradbound.bounds.terms import Sample, Terms
+from gradbound.store.facts import DrawFacts
 from gradbound.store.files import Artifact
 
 
@@ -22,7 +23,7 @@ def _compact(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) if values.max() < np.finfo(np.float32).max else values
 
 
-def pack(draws: Sequence[Draw], labels: np.ndarray, info: dict[str, float | None]) -> Artifact:
+def pack(draws: Sequence[Draw], labels: np.ndarray, info: DrawFacts) -> Artifact[DrawFacts]:
     """Eight bytes for each draw and example: ℓ and ln s. ‖∇ₓℓ‖ is kept only as statistics."""
     losses = np.stack([draw.loss for draw in draws])
     # Losses may differ by less than float32 resolves, so only their excess is rounded.
@@ -35,7 +36,7 @@ def pack(draws: Sequence[Draw], labels: np.ndarray, info: dict[str, float | None
         arrays["mean_grad_sq"] = squares.mean(axis=1)
         arrays["mean_grad_norm"] = np.sqrt(squares).mean(axis=1)
         arrays["max_grad_norm"] = np.sqrt(squares.max(axis=1))
-    return Artifact(arrays, dict(info))
+    return Artifact(arrays, info.copy())
 
 
 def label_balance(loss: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -84,11 +85,11 @@ class Summary:
         }
 
 
-def summarise(blocks: Iterable[Artifact], lams: Sequence[float], m: int) -> Summary:
+def summarise(blocks: Iterable[Artifact[DrawFacts]], lams: Sequence[float], m: int) -> Summary:
     """Reads one block of draws at a time, so that memory does not grow with their number."""
     rows: list[dict[str, float]] = []
     terms: dict[float, list[Terms]] = {lam: [] for lam in lams}
-    first_info = None
+    first_info: DrawFacts | None = None
     for block in blocks:
         first_info = first_info or block.info
         arrays, labels = block.arrays, block.arrays["labels"]

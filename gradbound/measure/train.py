@@ -27,6 +27,7 @@ from gradbound.measure.runtime import (
     torch_generator,
 )
 from gradbound.progress import progress
+from gradbound.store.facts import StateFacts
 from gradbound.store.files import Artifact
 
 log = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ def begins_alike(model: nn.Module, examples: Examples, epochs: int, other_epochs
     return rounds_alike(model, epochs * len(examples), other_epochs * len(examples))
 
 
-def _snapshot(optimiser: Optimiser, history: list[float]) -> Artifact | None:
+def _snapshot(optimiser: Optimiser, history: list[float]) -> Artifact[StateFacts] | None:
     if (state := optimiser.state()) is None:
         log.info("The optimiser's state cannot be saved: a stopped or longer run starts again.")
         return None
@@ -100,7 +101,7 @@ def _snapshot(optimiser: Optimiser, history: list[float]) -> Artifact | None:
     return Artifact(weights | state.arrays, state.info | {"history": list(history)})
 
 
-def _restore(optimiser: Optimiser, checkpoint: Artifact) -> list[float]:
+def _restore(optimiser: Optimiser, checkpoint: Artifact[StateFacts]) -> list[float]:
     history = list(checkpoint.info["history"])
     optimiser.model.load_state_dict(to_tensors(checkpoint.arrays, "model/"))
     optimiser.restore(checkpoint, history)
@@ -141,8 +142,8 @@ def train(
     loss: Loss,
     settings: TrainSettings,
     seed: int,
-    resume_from: Artifact | None = None,
-    save_checkpoint: Callable[[Artifact], None] | None = None,
+    resume_from: Artifact[StateFacts] | None = None,
+    save_checkpoint: Callable[[Artifact[StateFacts]], None] | None = None,
     observe: Callable[[int], None] = lambda epochs_done: None,
     until: int | None = None,
 ) -> list[float]:

@@ -14,6 +14,7 @@ from gradbound.pipeline.inputs import RunInputs
 from gradbound.pipeline.posterior_stage import measured_posterior, posterior_stage
 from gradbound.pipeline.prior_stage import prior_stages, probed_blocks
 from gradbound.pipeline.training import curve_points, tracking_stages, trained, training_stage
+from gradbound.store.facts import TrainingFacts
 from gradbound.store.files import Artifact, digest, read_info
 from gradbound.store.records import PlannedRun, Record, RunLabels, StageOrigin
 from gradbound.store.stages import Stage, Store
@@ -103,8 +104,9 @@ def _origins(inputs: RunInputs, store: Store) -> list[StageOrigin]:
 def execute(inputs: RunInputs, store: Store) -> Record:
     """Compute the stages that are missing, and every bound from them."""
     run = inputs.run
-    training = trained(inputs, store).info if run.train else {}
-    diverged, posterior = training.get("diverged", False), run.posterior
+    untrained = TrainingFacts(history=[], diverged=False, scores={})
+    training = trained(inputs, store).info if run.train else untrained
+    diverged, posterior = training["diverged"], run.posterior
     if posterior and diverged and posterior.needs_solution:
         posterior = None
     measured = measured_posterior(inputs, store) if posterior else Artifact()
@@ -121,7 +123,7 @@ def execute(inputs: RunInputs, store: Store) -> Record:
         "m": inputs.m,
         "classes": inputs.source.num_classes,
         "parameters": inputs.model_fact("parameters", count_parameters),
-        "scores": training.get("scores", {}),
+        "scores": training["scores"],
         "statistics": {},
         "rows": [],
         "note": "; ".join(filter(None, notes)),

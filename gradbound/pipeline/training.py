@@ -14,6 +14,7 @@ from gradbound.measure.runtime import to_arrays
 from gradbound.measure.tracking import measure_point
 from gradbound.measure.train import begins_alike, check_outputs, evaluate, train
 from gradbound.pipeline.inputs import RunInputs
+from gradbound.store.facts import StateFacts, TrainingFacts
 from gradbound.store.files import Artifact, load_artifact
 from gradbound.store.records import CurvePoint
 from gradbound.store.stages import Stage, Store
@@ -67,7 +68,7 @@ def tracking_stages(inputs: RunInputs) -> dict[int, Stage]:
 
 def _latest_state(
     inputs: RunInputs, store: Store, at_most: int, usable: Callable[[int], bool]
-) -> Artifact | None:
+) -> Artifact[StateFacts] | None:
     """The furthest state to go on from: this run's checkpoint, or a finished shorter run."""
     stage = training_stage(inputs)
     checkpoint = store.load_state(store.checkpoint_path(stage), stage)
@@ -96,7 +97,7 @@ def _run_training(inputs: RunInputs, store: Store, reached: float) -> tuple[nn.M
             arguments = (model, splits, loss, _covariance(inputs), settings, run.seed)
             store.get(missing[epoch], lambda: measure_point(*arguments))
 
-    def save(snapshot: Artifact) -> None:
+    def save(snapshot: Artifact[StateFacts]) -> None:
         store.save_state(store.checkpoint_path(stage), stage, snapshot)
         if len(snapshot.info["history"]) == settings.epochs:
             arrays = {k: v for k, v in snapshot.arrays.items() if not k.startswith("model/")}
@@ -115,17 +116,21 @@ def _missing_points(inputs: RunInputs, store: Store, reached: float) -> dict[int
     return {epoch: stage for epoch, stage in stages if epoch <= reached and not store.load(stage)}
 
 
-def trained(inputs: RunInputs, store: Store) -> Artifact:
+def trained(inputs: RunInputs, store: Store) -> Artifact[TrainingFacts]:
     """The trained model's weights, losses and accuracies."""
 
-    def compute() -> Artifact:
+    def compute() -> Artifact[TrainingFacts]:
         model, history = _run_training(inputs, store, math.inf)
         scores: dict[str, float] = {}
         for split in SPLITS:
             score = evaluate(model, inputs.examples(split), inputs.loss)
             scores |= {f"{split}_loss": score.loss, f"{split}_accuracy": score.accuracy}
         diverged = not all(map(math.isfinite, [*history, *scores.values()]))
-        info = {"history": history, "diverged": diverged, "scores": {} if diverged else scores}
+        info: TrainingFacts = {
+            "history": history,
+            "diverged": diverged,
+            "scores": {} if diverged else scores,
+        }
         return Artifact(to_arrays(model.state_dict()), info)
 
     return store.get(training_stage(inputs), compute)

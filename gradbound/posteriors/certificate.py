@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -15,6 +15,44 @@ from gradbound.posteriors.certifying.settings import CertifySettings
 from gradbound.posteriors.kind import Posterior, Problem
 from gradbound.store.files import Artifact
 from gradbound.store.records import Row
+
+
+class HeldOutFacts(TypedDict):
+    """The fields of a `HeldOutBound` that a row shows."""
+
+    risk_bound: float
+    errors: int
+    n: int
+    delta: float
+
+
+class SavedNumbers(TypedDict):
+    """The part of a saved certificate that the rows show."""
+
+    risk_bound: float
+    empirical_risk: float
+    empirical_upper: float
+    kl: float
+    n: int
+    draws: int
+    drawn: dict[str, float] | None
+    prior_test_set_bound: HeldOutFacts | None
+    test_set_bound: HeldOutFacts | None
+
+
+class BesideFacts(TypedDict):
+    """What a run stores beside a saved certificate. `text` is how it prints."""
+
+    held_out: float
+    confidence: float
+    log_prior_choices: float
+    text: str
+
+
+class CertificateFacts(BesideFacts):
+    """Of the stage."""
+
+    certificate: SavedNumbers
 
 
 def certified(problem: Problem, settings: CertifySettings) -> Certificate:
@@ -30,8 +68,9 @@ def certified(problem: Problem, settings: CertifySettings) -> Certificate:
     return against_held_out(certificate, [test])
 
 
-def certificate_facts(certificate: Certificate) -> dict[str, Any]:
-    """What is stored beside a saved certificate, for `certificate_rows` and for printing."""
+def certificate_facts(certificate: Certificate) -> BesideFacts:
+    """Of a certificate that has met the test split."""
+    assert certificate.held_out_error is not None
     return {
         "held_out": certificate.held_out_error,
         "confidence": certificate.confidence,
@@ -40,7 +79,7 @@ def certificate_facts(certificate: Certificate) -> dict[str, Any]:
     }
 
 
-def held_out_row(name: str, whose: str, bound: dict[str, Any]) -> Row:
+def held_out_row(name: str, whose: str, bound: HeldOutFacts) -> Row:
     """For a test-set bound, given as the fields of a `HeldOutBound`."""
     row = value_row(name, CERTIFICATE, bound["risk_bound"], bound["errors"] / bound["n"])
     row |= {
@@ -53,7 +92,9 @@ def held_out_row(name: str, whose: str, bound: dict[str, Any]) -> Row:
     return row
 
 
-def certificate_rows(measured: Artifact, settings: CertifySettings) -> Iterator[Row]:
+def certificate_rows(
+    measured: Artifact[CertificateFacts], settings: CertifySettings
+) -> Iterator[Row]:
     """The certificate, and each test-set bound that applies."""
     found = measured.info["certificate"]
     drawn = found.get("drawn")
@@ -85,10 +126,10 @@ class CertifiedPosterior(Posterior[CertifySettings]):
     version = 2
     needs_iid_sample = has_own_delta = True
 
-    def measure(self, problem: Problem) -> Artifact:
+    def measure(self, problem: Problem) -> Artifact[CertificateFacts]:
         certificate = certified(problem, self.settings)
         saved = certificate.to_artifact()
         return Artifact(saved.arrays, saved.info | certificate_facts(certificate))
 
-    def rows(self, measured: Artifact, m: int, delta: float) -> Iterator[Row]:
+    def rows(self, measured: Artifact[CertificateFacts], m: int, delta: float) -> Iterator[Row]:
         return certificate_rows(measured, self.settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import TypedDict
 
 from gradbound.bounds.kinds import CERTIFICATE
 from gradbound.bounds.rows import value_row
@@ -9,6 +10,8 @@ from gradbound.checks import PROBABILITY, setting
 from gradbound.errors import SettingError
 from gradbound.measure.repeats import Census
 from gradbound.posteriors.certificate import (
+    CertificateFacts,
+    HeldOutFacts,
     certificate_facts,
     certificate_rows,
     certified,
@@ -41,13 +44,28 @@ class CheckpointSettings(CertifySettings, conf="posterior/checkpoint"):
         return CertifySettings(**{key: getattr(self, key) for key in CertifySettings.keys()})  # noqa: SIM118
 
 
+class Disagreement(TypedDict):
+    """The part of a saved `CheckpointBound` that the rows show."""
+
+    risk_bound: float
+    disagreements: int
+    n: int
+
+
+class CheckpointFacts(CertificateFacts):
+    """Of the stage: the second network's certificate, and the checkpoint's two bounds."""
+
+    checkpoint: Disagreement
+    checkpoint_test_set_bound: HeldOutFacts
+
+
 class CheckpointPosterior(Posterior[CheckpointSettings]):
     """The test split's inputs bound the disagreement. Its labels only check the result."""
 
     name, settings_type = "checkpoint", CheckpointSettings
     needs_solution = needs_iid_sample = has_own_delta = True
 
-    def measure(self, problem: Problem) -> Artifact:
+    def measure(self, problem: Problem) -> Artifact[CheckpointFacts]:
         if problem.standardisation:
             raise SettingError(
                 "dataset.standardise=true is not allowed with posterior=checkpoint: its mean and "
@@ -68,7 +86,7 @@ class CheckpointPosterior(Posterior[CheckpointSettings]):
         saved = bound.to_artifact()
         return Artifact(saved.arrays, saved.info | certificate_facts(certificate) | facts)
 
-    def rows(self, measured: Artifact, m: int, delta: float) -> Iterator[Row]:
+    def rows(self, measured: Artifact[CheckpointFacts], m: int, delta: float) -> Iterator[Row]:
         found, beside = measured.info["checkpoint"], measured.info["checkpoint_test_set_bound"]
         row = value_row(
             self.name, CERTIFICATE, found["risk_bound"], found["disagreements"] / found["n"]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypedDict
 
 from torch import nn
 
@@ -44,6 +45,20 @@ class DziugaiteRoySettings(FitSettings, conf="posterior/dziugaite_roy"):
     natural_repeats: bool = setting(FLAG, unkeyed=False)
 
 
+class DziugaiteRoyFacts(TypedDict):
+    """`j` indexes the prior's variance, and `constants` are the nats paid for undeclared ones."""
+
+    kl: float
+    j: int
+    empirical: float
+    draws: int
+    discounted: int
+    held_out: float
+    held_out_draws: int
+    constants: float
+    note: str
+
+
 def measure_dziugaite_roy(
     initial: nn.Module,
     solution: nn.Module,
@@ -51,7 +66,7 @@ def measure_dziugaite_roy(
     test: Examples,
     settings: DziugaiteRoySettings,
     seed: int,
-) -> dict[str, float]:
+) -> DziugaiteRoyFacts:
     """`initial` is the net before it saw any data. The stochastic net is built on it alone."""
     census = Census.of(train)
     census.refuse_copies(settings.natural_repeats)
@@ -91,6 +106,8 @@ def measure_dziugaite_roy(
         "discounted": census.discounted(settings.natural_repeats),
         "held_out": held_out.risk,
         "held_out_draws": held_out.draws,
+        "constants": 0.0,
+        "note": "",
     }
 
 
@@ -101,7 +118,7 @@ class DziugaiteRoyPosterior(Posterior[DziugaiteRoySettings]):
     version = 2
     needs_solution = needs_iid_sample = True
 
-    def measure(self, problem: Problem) -> Artifact:
+    def measure(self, problem: Problem) -> Artifact[DziugaiteRoyFacts]:
         initial, settings = problem.initial_model(), self.settings
         train, test = problem.examples("train"), problem.examples("test")
         if running_normalisations(initial):
@@ -116,13 +133,13 @@ class DziugaiteRoyPosterior(Posterior[DziugaiteRoySettings]):
         found = measure_dziugaite_roy(
             initial, problem.solution(), train, test, settings, problem.seed
         )
-        note = "; ".join(accounts.lines())
-        return Artifact(info=found | {"constants": accounts.nats, "note": note})
+        found["constants"], found["note"] = accounts.nats, "; ".join(accounts.lines())
+        return Artifact(info=found)
 
-    def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
+    def rows(self, measured: Artifact[DziugaiteRoyFacts], m: int, delta: float) -> list[Row]:
         found, delta_mc = measured.info, self.settings.delta_mc
         upper = risk.monte_carlo_upper(found["empirical"], found["draws"], delta_mc)
-        sample = without_duplicates(upper, m, found.get("discounted", 0))
+        sample = without_duplicates(upper, m, found["discounted"])
         nats = found["kl"] + found["constants"]
         value = risk.dziugaite_roy(sample[0], nats, found["j"], sample[1], delta) if sample else 1.0
         refuse_contradicted(value, found["held_out"], found["held_out_draws"])

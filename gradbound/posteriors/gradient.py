@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import asdict, dataclass, replace
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -193,22 +194,31 @@ def fit_gradient_posterior(
         return GradientFit(net, measurement, _expected_loss(net, further, loss), accounts)
 
 
+class GradientFacts(TypedDict):
+    """The fields of a `PosteriorMeasurement`, and the loss on further held-out examples."""
+
+    measurement: dict[str, Any]
+    held_out: float
+    note: str
+
+
 class GradientPosterior(Posterior[GradientSettings]):
     """Trained on the finite bound from its own data-free prior, so it needs no SGD solution."""
 
     name, settings_type = "gradient", GradientSettings
     rows_version = 2
 
-    def measure(self, problem: Problem) -> Artifact:
+    def measure(self, problem: Problem) -> Artifact[GradientFacts]:
         model, data = problem.model().eval(), (problem.examples("train"), problem.examples("test"))
         fit = fit_gradient_posterior(model, *data, problem.loss, self.settings, problem.seed)
         # Standardising uses the held-out split, which has then helped to fit q.
         held_out = fit.measurement.plug_ins_held_out and not problem.standardisation
         measurement = replace(fit.measurement, plug_ins_held_out=held_out)
-        info = {"measurement": asdict(measurement), "held_out": fit.further_loss}
-        return Artifact(info=info | {"note": "; ".join(fit.accounts.lines())})
+        note = "; ".join(fit.accounts.lines())
+        facts = GradientFacts(measurement=asdict(measurement), held_out=fit.further_loss, note=note)
+        return Artifact(info=facts)
 
-    def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
+    def rows(self, measured: Artifact[GradientFacts], m: int, delta: float) -> list[Row]:
         measurement = PosteriorMeasurement(**measured.info["measurement"])
         bound = posterior_gradient_bound(measurement, delta)
         row = value_row("posterior_gradient", bound.kind, bound.value, bound.empirical)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -32,6 +33,13 @@ class IsotropicSettings(Checked, conf="posterior/isotropic"):
 
     draws: int = setting(whole(2, MOST_DRAWS))
     examples: int | None = setting(whole(2) | NULL)
+
+
+class IsotropicFacts(TypedDict):
+    """The fields of each `Candidate`, or a note that says why there is none."""
+
+    candidates: list[dict[str, float]]
+    note: str
 
 
 @torch.no_grad()
@@ -70,7 +78,7 @@ def probe_isotropic(
     prior_variance: float,
     settings: IsotropicSettings,
     seed: int,
-) -> Artifact:
+) -> Artifact[IsotropicFacts]:
     """A `Candidate` for each σ_q, or a note that says why there is none."""
     weights = list(model.parameters())
     if len(drawn_parameters(model)) < len(weights) or running_normalisations(model):
@@ -102,15 +110,15 @@ class IsotropicPosterior(Posterior[IsotropicSettings]):
     name, settings_type = "isotropic", IsotropicSettings
     needs_solution = needs_prior_variance = True
 
-    def measure(self, problem: Problem) -> Artifact:
+    def measure(self, problem: Problem) -> Artifact[IsotropicFacts]:
         assert problem.prior_variance is not None
         model, train = problem.solution(), problem.examples("train")
         return probe_isotropic(
             model, train, problem.loss, problem.prior_variance, self.settings, problem.seed
         )
 
-    def rows(self, measured: Artifact, m: int, delta: float) -> list[Row]:
+    def rows(self, measured: Artifact[IsotropicFacts], m: int, delta: float) -> list[Row]:
         return []
 
-    def candidates(self, measured: Artifact) -> list[Candidate]:
+    def candidates(self, measured: Artifact[IsotropicFacts]) -> list[Candidate]:
         return [Candidate(**candidate) for candidate in measured.info["candidates"]]

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import safetensors
@@ -17,6 +17,7 @@ import safetensors.numpy
 from gradbound.errors import StoreError
 
 FORMAT_VERSION = 1
+Facts = TypeVar("Facts", bound=Mapping[str, object], covariant=True)
 
 
 class DamagedFileError(StoreError):
@@ -24,11 +25,11 @@ class DamagedFileError(StoreError):
 
 
 @dataclass(frozen=True)
-class Artifact:
-    """Arrays, and facts about them that JSON can hold."""
+class Artifact(Generic[Facts]):
+    """Arrays, and facts about them that JSON can hold. Each stage types its own facts."""
 
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    info: dict[str, Any] = field(default_factory=dict)
+    info: Facts = field(default_factory=dict)  # type: ignore[assignment]
 
 
 def digest(value: Any, arrays: Mapping[str, np.ndarray] | None = None) -> str:

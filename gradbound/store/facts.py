@@ -1,0 +1,29 @@
+"""The facts that the stages of training and of the prior store beside their arrays.
+
+Each kind of posterior describes its own, in its module.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class DrawFacts(TypedDict):
+    """Of a block of draws. A point along training also has the `scores` of its weights."""
+
+    largest_variance: float | None
+    full_over_diagonal: float | None
+    scores: NotRequired[dict[str, float]]
+
+
+class StateFacts(TypedDict):
+    """Of unfinished training: each epoch's mean loss, and the state of any optimiser but SGD."""
+
+    history: list[float]
+    optimiser: NotRequired[object]
+
+
+class TrainingFacts(TypedDict):
+    """Of finished training. `scores` are each split's loss and accuracy, unless it diverged."""
+
+    history: list[float]
+    diverged: bool
+    scores: dict[str, float]
