@@ -14,6 +14,7 @@ from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
 from gradbound.fast.cuda_graph import Step
 from gradbound.fast.fusion import Derivative, fuse
 from gradbound.fast.mlp_sweep import MlpSweep, dense, mlp_layers
+from gradbound.fast.native import HAS_AMX
 from gradbound.fast.switch import enabled, recording
 
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
     "rounds_alike",
 ]
 
-Use = Literal["losses", "training", "probing", "fitting", "penalty"]
+Use = Literal["losses", "training", "autocast", "probing", "fitting", "penalty"]
 _DERIVATIVES: dict[Use, Derivative] = {
     "probing": "inputs",
     "fitting": "weights",
@@ -42,13 +43,13 @@ def prepare(model: nn.Module, use: Use, examples: int = 0) -> nn.Module:
     """A stand-in that computes the model's function from the same parameters and buffers.
 
     "losses" allows no derivative, "training" and "fitting" one by the weights, "probing" one by
-    the inputs, and "penalty" one by the weights of that by the inputs. The last three keep the
-    parameters' names, for `functional_call`. The first two use more kernels if the stand-in will
-    see enough `examples` to repay compiling them.
+    the inputs, and "penalty" one by the weights of that by the inputs. "autocast" is training in
+    bfloat16. "probing", "fitting" and "penalty" keep the parameters' names, for `functional_call`.
+    The others use more kernels if the stand-in will see enough `examples` to repay compiling them.
     """
-    if not enabled():
+    if not enabled() or (use == "autocast" and HAS_AMX):
         return model
-    if use in ("losses", "training"):
+    if use in ("losses", "training", "autocast"):
         return accelerated(model, examples)
     return fuse(model, _DERIVATIVES[use])
 

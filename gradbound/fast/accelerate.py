@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchvision.models.densenet import _DenseBlock, _DenseLayer, _Transition
 from torchvision.ops import Conv2dNormActivation
@@ -32,6 +33,9 @@ class Convolution(nn.Module):
         """Channels-last, if the kernel applies."""
         layer = self.layer
         stride = 2 if isinstance(layer, Projection) else layer.stride[0]
+        if torch.is_autocast_enabled("cpu") and stride == 2:
+            # Winograd saves fewer products here than bfloat16 does. The next kernel takes float32.
+            return layer(x).to(x.dtype)
         y = convolve(x, layer.weight, layer.bias, stride, int(layer.padding[0]))
         return layer(x) if y is None else y
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+# Intel's tile units multiply bfloat16 many times faster than our float32 kernels can.
+HAS_AMX = getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)()
 
 
 def _as_c(argument: int | float | Tensor | None) -> object:

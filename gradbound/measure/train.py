@@ -110,7 +110,7 @@ def _restore(optimiser: Optimiser, checkpoint: Artifact[StateFacts]) -> list[flo
 
 def _step(optimiser: Optimiser, examples: Examples, loss: Loss, settings: TrainSettings) -> Step:
     model, reduced = optimiser.model, settings.precision == "bfloat16"
-    network = model if reduced else prepare(model, "training", settings.epochs * len(examples))
+    network = prepare(model, "autocast" if reduced else "training", settings.epochs * len(examples))
 
     def batch_loss(x: Tensor, y: Tensor) -> Tensor:
         # A CUDA graph cannot hold autocast's cache.

@@ -46,9 +46,7 @@ def _load(name: str, size: int) -> nn.Module:
     try:
         import timm
     except ImportError as error:
-        raise ModelError(
-            "model=pretrained needs timm: pip install 'gradbound[pretrained]'."
-        ) from error
+        raise ModelError("model=pretrained needs timm: pip install timm.") from error
     try:
         network = timm.create_model(name, pretrained=True, num_classes=0)
         if network.pretrained_cfg.get("fixed_input_size"):

@@ -25,7 +25,7 @@ def _training(
         for rows in torch.randperm(len(y), device=y.device).split(BATCH_SIZE):
             optimiser.zero_grad()
             with torch.autocast(x.device.type, torch.bfloat16, enabled=reduced):
-                logits = network(x[rows])
+                logits = network(x.index_select(0, rows))
             functional.cross_entropy(logits.float(), y[rows]).backward()
             optimiser.step()
 

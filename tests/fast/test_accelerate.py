@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from gradbound import models
-from gradbound.fast import batchnorm, prepare, winograd
+from gradbound.fast import batchnorm, prepare, recording, winograd
 from gradbound.fast.accelerate import Normalisation
 from gradbound.measure.covariance import Isotropic
 from gradbound.measure.examples import Examples
@@ -124,6 +124,26 @@ def test_a_training_step_of_resnet18(options):
 
     assert_near(results(model, losses[0]), results(precise, losses[1]), 1e-3)
     assert losses[0].mean().item() == pytest.approx(losses[1].mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("amx", [False, True])
+@pytest.mark.parametrize("options", [{}, {"batchnorm": False}], ids=["whole", "no BatchNorm"])
+def test_bfloat16_keeps_the_kernels_and_is_no_less_exact_than_autocast(options, amx, monkeypatch):
+    monkeypatch.setattr("gradbound.fast.HAS_AMX", amx)
+    model, x = models.resnet18((3, 32, 32), 10, width=4, **options), torch.rand(4, 3, 32, 32)
+    precise = copy.deepcopy(model).double()
+
+    def gradient(network, owner, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = network(x)
+        loss = nll(logits.double(), torch.arange(4)).mean()
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(owner.parameters()))])
+
+    with recording() as ran:
+        ours = gradient(prepare(model, "autocast", MANY), model, x)
+    expected, plain = gradient(precise, precise, x.double()), gradient(model, model, x)
+    assert ("winograd" in ran) != amx
+    assert 0 < (ours - expected).norm() <= 1.5 * (plain - expected).norm()
 
 
 @pytest.mark.parametrize(
