@@ -28,13 +28,14 @@ from gradbound.pipeline.resolve import default_data_dir
 VARIANCES = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 # A GPU gets this many times the epochs and draws, so that the command's start does not dominate.
 GPU_FACTOR = 8
+BASELINE_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
 class Work:
     """gradbound does `repeats` draws at each variance, or that many epochs for each seed.
 
-    A baseline's time is proportional to those, so it does one pass over the examples, or
+    A baseline's time is proportional to those, so it is timed for one pass over the examples, or
     over the first `usual_examples`.
     """
 
@@ -63,6 +64,14 @@ def seconds(work: Callable[[], object], device: str) -> float:
     if device.startswith("cuda"):
         torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def mean_seconds(work: Callable[[], object], device: str) -> float:
+    """Over at least BASELINE_SECONDS: one short pass would mostly time a shared machine's noise."""
+    times = [seconds(work, device)]
+    while sum(times) < BASELINE_SECONDS:
+        times.append(seconds(work, device))
+    return statistics.mean(times)
 
 
 def matrix_rate(device: str) -> float:
@@ -126,7 +135,8 @@ def compare(work: Work, device: str, precision: str, rounds: int) -> dict[str, o
         baselines: list[tuned.Pass] = [ways[best], *(partial(script, feed) for feed in feeds)]
         for _ in range(rounds):
             ours = seconds(lambda: _command(work, data, repeats, extra), device) / passes
-            ratios = [seconds(way, device) * len(split) / len(part) / ours for way in baselines]
+            scale = len(split) / len(part) / ours
+            ratios = [mean_seconds(way, device) * scale for way in baselines]
             flops = _flops_per_example(model, split, work, device) * len(split)
             times.append((ours, *ratios, flops / ours / matrix_rate(device)))
     medians = map(statistics.median, zip(*times, strict=True))
