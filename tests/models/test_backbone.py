@@ -72,5 +72,5 @@ def test_each_failure_names_its_cause(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match=r"model\.size=2"):
         pretrained((3, 8, 8), 2, published(tmp_path, "test_convnext")[1], size=2)
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(ModelError, match=r"gradbound\[pretrained\]"):
+    with pytest.raises(ModelError, match="pip install timm"):
         pretrained((3, 8, 8), 2)
