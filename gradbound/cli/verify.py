@@ -40,9 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         expander = Expander(["experiment=certify", *arguments.overrides], files)
         (config,) = expander.configs("paper")
 
+        from gradbound.fast import keep_freed_memory
         from gradbound.pipeline.resolve import runs_from
         from gradbound.pipeline.review import review
 
+        keep_freed_memory()
         (run,) = runs_from(expander.resolved(config))
         path = Path(arguments.file).expanduser()
         found = review(path, run, "model" in groups, arguments.draws, arguments.seed)
