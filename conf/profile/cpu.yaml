@@ -13,7 +13,7 @@ rules:
   - when: {experiment: draws}
     set: {prior.draws: 256, prior.examples: 1000}
   - when: {experiment: table_c1, train: sgd}
-    set: {model.width: 8, train.epochs: 3, prior.draws: 4, prior.examples: 1000}
+    set: {seed: 0, model.width: 8, train.epochs: 3, prior.draws: 4, prior.examples: 1000}
   - when: {experiment: table_c1, train: none}
     set: {prior.draws: 2, prior.examples: 500}
   - when: {experiment: label_balance}
