@@ -12,7 +12,7 @@ from benchmark.usual import BATCH_SIZE
 from gradbound.data.split import Split
 
 # The protocol fixes the batch for training. A probe may take any.
-PROBE_BATCHES = (128, 1024)
+PROBE_BATCHES = (128, 1024, 4096)
 Pass = Callable[[], object]
 
 
@@ -64,6 +64,6 @@ def passes(
         if trains:
             found[mode] = _training(network, own, x, y, precision == "bfloat16")
         else:
-            for size in PROBE_BATCHES:
+            for size in (size for size in PROBE_BATCHES if size <= max(len(y), BATCH_SIZE)):
                 found[f"{mode}, batch {size}"] = _probing(network, own, x, y, size)
     return found
