@@ -7,13 +7,16 @@ path applies. GRADBOUND_KERNELS=off shuts the door.
 from typing import Literal
 
 from torch import nn
+from torch.optim import Optimizer
 
 from gradbound.fast import cuda_graph
 from gradbound.fast.accelerate import accelerated, repays_compiling
 from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
 from gradbound.fast.cuda_graph import Step
 from gradbound.fast.fusion import Derivative, fuse
-from gradbound.fast.mlp_sweep import MlpSweep, dense, mlp_layers
+from gradbound.fast.mlp import mlp_layers
+from gradbound.fast.mlp_sgd import MlpSgd, is_plain_sgd
+from gradbound.fast.mlp_sweep import MlpSweep, dense
 from gradbound.fast.native import HAS_AMX
 from gradbound.fast.switch import enabled, recording
 
@@ -24,6 +27,7 @@ __all__ = [
     "dense",
     "keep_freed_memory",
     "prepare",
+    "prepare_epoch",
     "prepare_step",
     "prepare_sweep",
     "recording",
@@ -64,6 +68,15 @@ def prepare_sweep(model: nn.Module) -> MlpSweep | None:
     """For probing a ReLU MLP at several multiples of its weights. None for any other model."""
     layers = mlp_layers(model) if enabled() else None
     return MlpSweep(layers) if layers else None
+
+
+def prepare_epoch(model: nn.Module, optimiser: Optimizer) -> MlpSgd | None:
+    """For steps on the mean cross-entropy in float32, at the optimiser's present settings.
+
+    None for anything but plain SGD of a ReLU MLP on a CPU.
+    """
+    layers = mlp_layers(model) if enabled() else None
+    return MlpSgd(layers, optimiser) if layers and is_plain_sgd(layers, optimiser) else None
 
 
 def prepare_step(step: Step, model: nn.Module, batch_size: int) -> Step:

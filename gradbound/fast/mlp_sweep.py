@@ -11,33 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradbound.fast.plain import is_plain
+from gradbound.fast.mlp import widened
 from gradbound.fast.switch import note
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
-    """The dense layers, if the model is exactly Flatten, Linear, (ReLU, Linear)*, untied."""
-    if not is_plain(model, nn.Sequential):
-        return None
-    assert isinstance(model, nn.Sequential)
-    layers = list(model)
-    kinds = [nn.Flatten, nn.Linear, *[nn.ReLU, nn.Linear] * (len(layers) // 2 - 1)]
-    if len(layers) != len(kinds) or not all(map(is_plain, layers, kinds)):
-        return None
-    linears = [layer for layer in layers if isinstance(layer, nn.Linear)]
-    flattens_all = (layers[0].start_dim, layers[0].end_dim) == (1, -1)
-    return linears if flattens_all and len(list(model.parameters())) == 2 * len(linears) else None
+_mask = torch.ops.aten.threshold_backward.grad_input
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """A dense layer. oneDNN fuses the ReLU, and uses AVX-512 where torch's BLAS does not."""
+    """A dense layer. oneDNN uses AVX-512 where torch's BLAS does not."""
     if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(
-            x, weight, bias, "relu" if relu else "none", [], ""
-        )
-    y = functional.linear(x, weight, bias)
+        # Its fused ReLU would turn the NaN of an overflow into 0, and hide it.
+        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    else:
+        y = functional.linear(x, weight, bias)
     return y.relu_() if relu else y
 
 
@@ -52,14 +39,19 @@ class MlpSweep:
     """`layers` hold the standard-normal draw. Make a new sweep after they change."""
 
     def __init__(self, layers: list[nn.Linear]) -> None:
-        self.weights = [_packed(layer.weight.detach()) for layer in layers]
-        self.transposed = [_packed(layer.weight.detach().T) for layer in layers]
-        self.biases = [layer.bias.detach() for layer in layers]
+        weights, self.biases = widened([(layer.weight, layer.bias) for layer in layers])
+        self.first_weight = weights[0]
+        self.weights = [_packed(weight) for weight in weights]
+        self.transposed = [_packed(weight.T) for weight in weights]
+
+    def by_inputs(self, gradients: Tensor) -> Tensor:
+        """From gradients by the first layer's outputs."""
+        return dense(gradients, self.transposed[0])
 
     def __call__(
         self, x: Tensor, stds: Sequence[float], losses_of: Callable[[Tensor], Tensor]
-    ) -> Iterator[tuple[Tensor, Tensor, float]]:
-        """For each σ: the losses, g and c, where c·g are the gradients by the inputs.
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each σ: the losses, g and c, where `by_inputs(g)` times c is each example's gradient.
 
         `losses_of` takes float64 logits to each example's loss.
         """
@@ -69,7 +61,7 @@ class MlpSweep:
 
     def _at(
         self, std: float, first: Tensor, losses_of: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor, float]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         depth, activations = len(self.weights), [first]
         for index in range(1, depth):
             bias = self.biases[index] / std**index
@@ -78,8 +70,10 @@ class MlpSweep:
             logits = (activations.pop().double() * std**depth).requires_grad_()
             losses = losses_of(logits)
             (gradient,) = torch.autograd.grad(losses.sum(), logits)
-        gradient = dense(gradient.to(first.dtype), self.transposed[-1])
-        for transposed in reversed(self.transposed[:-1]):
-            gradient = torch.ops.aten.threshold_backward(gradient, activations.pop(), 0)
+        # From size 1, a gradient only grows through standard-normal weights, and cannot underflow.
+        sizes = gradient.abs().amax(1).clamp_min(torch.finfo(gradient.dtype).tiny)
+        gradient = (gradient / sizes[:, None]).to(first.dtype)
+        for transposed in reversed(self.transposed[1:]):
             gradient = dense(gradient, transposed)
-        return losses, gradient, std**depth
+            _mask(gradient, activations.pop(), 0, grad_input=gradient)
+        return losses, gradient, sizes * std**depth

@@ -1,5 +1,7 @@
 """Each example's loss and input gradient, for any model, by autograd."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -24,24 +26,22 @@ def example_losses(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
     return losses
 
 
-def reduce_gradients(
-    losses: Tensor, gradients: Tensor, labels: Tensor, covariance: Covariance, scale: float = 1.0
-) -> Tensor:
-    """Rows ℓ, s and ‖∇ₓℓ‖² in float64, where the true gradient is `scale` times the one given."""
-    gradients = gradients.flatten(1)
-    # Squares of gradients as small as 1e-30 or as large as 1e30 would leave float32's range.
-    size = gradients.abs().amax(1, keepdim=True).clamp_min(torch.finfo(gradients.dtype).tiny)
-    unit = gradients / size
-    squares = torch.stack([covariance.quadratic(unit, labels), unit.norm(dim=1).square()])
-    return torch.cat([losses.detach().double()[None], squares * (scale * size.double().T) ** 2])
+def squared_sizes(gradients: Tensor, labels: Tensor, covariance: Covariance) -> Tensor:
+    """Rows s and ‖∇ₓℓ‖², from one flat gradient for each example."""
+    return torch.stack([covariance.quadratic(gradients, labels), gradients.norm(dim=1).square()])
+
+
+def draw_rows(losses: Tensor, squares: Tensor, scales: Tensor) -> Tensor:
+    """Rows ℓ, s and ‖∇ₓℓ‖² in float64, where `squares` are of the gradients divided by `scales`."""
+    return torch.cat([losses.detach().double()[None], squares * scales.double() ** 2])
 
 
 def _measure_chunk(
-    network: nn.Module, chunk: Examples, loss: Loss, covariance: Covariance | None
+    network: nn.Module, chunk: Examples, loss: Loss, covariances: Sequence[Covariance]
 ) -> Tensor:
-    if covariance is None:
+    if not covariances:
         with torch.no_grad():
-            return example_losses(loss, network(chunk.x.clone()), chunk.y).double()[None]
+            return example_losses(loss, network(chunk.x.clone()), chunk.y).double()[None, None]
     with torch.enable_grad(), backward_in_eval_mode(network):
         x = chunk.x.detach().requires_grad_()
         losses = example_losses(loss, network(x.clone()), chunk.y)
@@ -52,26 +52,38 @@ def _measure_chunk(
             )
         # Examples are independent, so the gradient of the sum holds each one's own gradient.
         (gradients,) = torch.autograd.grad(losses.sum(), x, materialize_grads=True)
-    return reduce_gradients(losses, gradients, chunk.y, covariance)
+    gradients = gradients.flatten(1)
+    # Squares of gradients as small as 1e-30 or as large as 1e30 would leave float32's range.
+    sizes = gradients.abs().amax(1).clamp_min(torch.finfo(gradients.dtype).tiny)
+    unit = gradients / sizes[:, None]
+    squares = (squared_sizes(unit, chunk.y, covariance) for covariance in covariances)
+    return torch.stack([draw_rows(losses, each, sizes) for each in squares])
+
+
+def measure_under(
+    model: nn.Module, examples: Examples, loss: Loss, covariances: Sequence[Covariance]
+) -> list[Draw]:
+    """One result for each covariance, from one pass. With none, one result of the losses only."""
+    network = prepare(model, "probing" if covariances else "losses", len(examples))
+    size = chunk_size(model, examples)
+    found = in_chunks(examples, lambda c: _measure_chunk(network, c, loss, covariances), size)
+    if not np.isfinite(found).all() and examples.x.dtype != torch.float64:
+        precise = private_copy(model).double()
+        found = in_chunks(
+            examples, lambda c: _measure_chunk(precise, c.double(), loss, covariances), size
+        )
+    return [checked_draw(rows) for rows in found]
 
 
 def measure_draw(
     model: nn.Module, examples: Examples, loss: Loss, covariance: Covariance | None
 ) -> Draw:
     """At the model's weights, in its present mode. Without a covariance, the losses only."""
-    network = prepare(model, "losses" if covariance is None else "probing", len(examples))
-    size = chunk_size(model, examples)
-    rows = in_chunks(examples, lambda chunk: _measure_chunk(network, chunk, loss, covariance), size)
-    if not np.isfinite(rows).all() and examples.x.dtype != torch.float64:
-        precise = private_copy(model).double()
-        rows = in_chunks(
-            examples, lambda c: _measure_chunk(precise, c.double(), loss, covariance), size
-        )
-    return checked_draw(rows)
+    return measure_under(model, examples, loss, [covariance] if covariance else [])[0]
 
 
 def checked_draw(rows: np.ndarray) -> Draw:
-    """The rows of `reduce_gradients` as a draw, if they are finite and no loss is negative."""
+    """The rows of `draw_rows` as a draw, if they are finite and no loss is negative."""
     draw = Draw(*rows)
     if not all(values is None or np.isfinite(values).all() for values in (draw.loss, draw.s)):
         raise ModelError("Some losses or gradients are NaN or infinite, in float64 too.")

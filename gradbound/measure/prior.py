@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -11,11 +11,10 @@ from torch import nn
 from gradbound.bounds.draws import Draw, pack
 from gradbound.config.settings import PriorSettings
 from gradbound.data.split import proportional_subset
-from gradbound.fast import MlpSweep, prepare_sweep
-from gradbound.measure.chunks import in_chunks
+from gradbound.fast import prepare_sweep
 from gradbound.measure.covariance import Covariance, measure_covariance
 from gradbound.measure.examples import Examples
-from gradbound.measure.gradients import checked_draw, example_losses, measure_draw, reduce_gradients
+from gradbound.measure.gradients import checked_draw, measure_draw, measure_under
 from gradbound.measure.inspection import (
     CHECKED_EXAMPLES,
     check_model,
@@ -31,14 +30,13 @@ from gradbound.measure.layers import (
 from gradbound.measure.losses import LOSSES, Loss
 from gradbound.measure.noise import PriorNoise
 from gradbound.measure.runtime import full_precision, seeded, torch_generator
+from gradbound.measure.swept import swept_rows
 from gradbound.progress import progress
 from gradbound.store.files import Artifact
 
 BLOCK_DRAWS = 32
 AUTO_COMPARE_UP_TO_COORDINATES = 4096
 COMPARED_EXAMPLES = 500
-# Enough examples for one draw of a small net to fill a GPU.
-GPU_MLP_CHUNK = 16_384
 
 
 def draw_blocks(draws: int) -> list[range]:
@@ -71,6 +69,7 @@ class PriorProber:
         self.calibration = data.take(order[: settings.calibration_examples]).x
         self._covariance = cache(partial(measure_covariance, examples=data))
         self.covariance = self._covariance(settings.covariance) if settings.gradients else None
+        self._compared: dict[float | None, list[Draw]] = {}
 
     def _set_gaussian(self, draw: int, variance: float) -> nn.Module:
         for parameter, values in zip(self._noise.parameters, self._noise[draw], strict=True):
@@ -91,47 +90,47 @@ class PriorProber:
             calibrate(model, self.calibration[:calibration])
         return model
 
-    def _measure(self, variance: float | None, draw: int, covariance: Covariance | None) -> Draw:
-        return measure_draw(self.model_at(variance, draw), self.examples, self.loss, covariance)
+    @cached_property
+    def _compared_covariances(self) -> list[Covariance]:
+        """The full and the diagonal one, or neither if they are not compared."""
+        wanted = self.settings.gradients and self.settings.compare_full
+        if wanted == "auto":
+            measurable = np.unique(self.data.y.cpu(), return_counts=True)[1].min() > 1
+            wanted = bool(measurable) and self.data.x[0].numel() <= AUTO_COMPARE_UP_TO_COORDINATES
+        return [self._covariance("full"), self._covariance("diagonal")] if wanted else []
 
-    def _swept_rows(self, sweep: MlpSweep, stds: list[float], chunk: Examples) -> torch.Tensor:
-        """Shape (variances, 3, examples): ℓ, s and ‖∇ₓℓ‖²."""
-        assert self.covariance is not None
-        swept = sweep(chunk.x, stds, partial(example_losses, self.loss, labels=chunk.y))
-        return torch.stack(
-            [reduce_gradients(losses, g, chunk.y, self.covariance, c) for losses, g, c in swept]
-        )
+    def _measure(self, variance: float | None, draw: int) -> Draw:
+        model = self.model_at(variance, draw)
+        if draw or self.covariance is None or len(self.examples) > COMPARED_EXAMPLES:
+            return measure_draw(model, self.examples, self.loss, self.covariance)
+        # The comparison is of this draw and these examples, so one pass serves both.
+        covariances = [self.covariance, *self._compared_covariances]
+        own, *self._compared[variance] = measure_under(model, self.examples, self.loss, covariances)
+        return own
 
     def _sweep(self, variances: Sequence[float | None], draw: int) -> list[Draw]:
         stds = [math.sqrt(variance) for variance in variances if variance is not None]
         scalable = len(stds) == len(variances) and self.loss in LOSSES.values() and self.covariance
         sweep = prepare_sweep(self._set_gaussian(draw, 1.0)) if scalable else None
         if sweep is None:
-            return [self._measure(variance, draw, self.covariance) for variance in variances]
-        size = GPU_MLP_CHUNK if self.data.x.is_cuda else None
-        results = in_chunks(self.examples, partial(self._swept_rows, sweep, stds), size)
+            return [self._measure(variance, draw) for variance in variances]
+        assert self.covariance is not None
+        results = swept_rows(sweep, stds, self.examples, self.loss, self.covariance)
         return [
-            checked_draw(rows)
-            if np.isfinite(rows).all()
-            else self._measure(variance, draw, self.covariance)
+            checked_draw(rows) if np.isfinite(rows).all() else self._measure(variance, draw)
             for variance, rows in zip(variances, results, strict=True)
         ]
 
-    def _full_over_diagonal(self, variance: float | None, first: Draw) -> float | None:
+    def _full_over_diagonal(self, variance: float | None) -> float | None:
         """The ratio of G under the two covariances, at the first draw."""
-        wanted = self.settings.compare_full
-        if wanted == "auto":
-            measurable = np.unique(self.data.y.cpu(), return_counts=True)[1].min() > 1
-            wanted = bool(measurable) and self.data.x[0].numel() <= AUTO_COMPARE_UP_TO_COORDINATES
-        if not wanted or first.s is None:
+        if not (covariances := self._compared_covariances):
             return None
-        rows = proportional_subset(self.labels, COMPARED_EXAMPLES, self.seed)
-        model, known = self.model_at(variance, 0), {self.settings.covariance: first.s[rows]}
-        for mode in {"full", "diagonal"} - set(known):
-            draw = measure_draw(model, self.examples.take(rows), self.loss, self._covariance(mode))
-            assert draw.s is not None
-            known[mode] = draw.s
-        full, diagonal = float(known["full"].mean()), float(known["diagonal"].mean())
+        if not (draws := self._compared.get(variance)):
+            some = self.examples.take(
+                proportional_subset(self.labels, COMPARED_EXAMPLES, self.seed)
+            )
+            draws = measure_under(self.model_at(variance, 0), some, self.loss, covariances)
+        full, diagonal = (float(draw.s.mean()) for draw in draws if draw.s is not None)
         return full / diagonal if diagonal > 0 else None
 
     def probe(self, variances: Sequence[float | None], draws: range) -> list[Artifact]:
@@ -150,9 +149,7 @@ class PriorProber:
                     self.labels,
                     {
                         "largest_variance": largest,
-                        "full_over_diagonal": self._full_over_diagonal(variance, block[0])
-                        if first
-                        else None,
+                        "full_over_diagonal": self._full_over_diagonal(variance) if first else None,
                     },
                 )
                 for variance, block in zip(variances, zip(*swept, strict=True), strict=True)

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 
 from gradbound.config.settings import TrainSettings
 from gradbound.errors import DataError, ModelError
-from gradbound.fast import Step, prepare, prepare_step, rounds_alike
+from gradbound.fast import Step, prepare, prepare_epoch, prepare_step, rounds_alike
 from gradbound.measure.chunks import chunk_size, halving
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import example_losses
-from gradbound.measure.losses import LOSSES, Loss
+from gradbound.measure.losses import LOSSES, Loss, nll
 from gradbound.measure.optimiser import Optimiser
 from gradbound.measure.runtime import (
     eval_mode,
@@ -159,6 +160,7 @@ def train(
     history = _restore(optimiser, resume_from) if resume_from else []
     model.train()
     observe(len(history))
+    is_usual = loss is nll and settings.precision != "bfloat16"
     step, saved_at = None, time.monotonic()
     epochs = range(len(history), settings.epochs if until is None else until)
     for epoch in progress(epochs, "training", "epoch"):
@@ -166,7 +168,8 @@ def train(
         # A replayed step keeps the learning rate with which it was captured.
         if step is None or optimiser.schedule:
             step = _step(optimiser, examples, loss, settings)
-        history.append(_epoch(step, examples, settings, seed, epoch))
+        with (is_usual and prepare_epoch(model, optimiser.inner)) or nullcontext(step) as fastest:
+            history.append(_epoch(fastest, examples, settings, seed, epoch))
         if not math.isfinite(history[-1]):
             break
         due = time.monotonic() - saved_at >= CHECKPOINT_SECONDS or len(history) == settings.epochs

@@ -112,7 +112,7 @@ def test_the_shut_door_gives_the_model_itself_and_compiles_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        ("mlp", {"train": [], "prior": ["mlp_sweep"], "isotropic": []}),
+        ("mlp", {"train": ["mlp_sgd"], "prior": ["mlp_sweep"], "isotropic": []}),
         ("cnn", dict.fromkeys(("train", "prior", "isotropic"), ["conv_pool"])),  # noqa: RUF024
     ],
 )

@@ -9,7 +9,7 @@ from torch import nn
 from gradbound import models
 from gradbound.config.settings import PriorSettings
 from gradbound.fast import conv_pool, fusion, prepare
-from gradbound.fast.mlp_sweep import mlp_layers
+from gradbound.fast.mlp import mlp_layers
 from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.examples import Examples
 from gradbound.measure.gradients import measure_draw
