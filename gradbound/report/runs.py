@@ -177,10 +177,11 @@ def _seed_groups(runs: list[Record], planned: Iterable[PlannedRun]) -> list[Seed
     """A seed is missing if it was planned or run elsewhere in the experiment, or for the model."""
     by_setting, expected = defaultdict(list), defaultdict(set)
 
-    def scope(run: PlannedRun) -> tuple[str, object]:
+    def scope(run: PlannedRun) -> tuple[str, object, bool]:
         labels, config = run["labels"], run["config"]
         problem = config["dataset"]["name"], config["model"]["name"]
-        return labels["profile"], labels["experiment"] or problem
+        # Seeds that were left out on purpose are shown as a reduction.
+        return labels["profile"], labels["experiment"] or problem, "seed" in labels["reduced"]
 
     for run in runs:
         by_setting[run["setting_id"]].append(run)

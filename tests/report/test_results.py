@@ -119,3 +119,12 @@ def test_every_sort_of_certificate_has_its_held_out_error(gradbound_cli, written
     expected = [own_error, own_error, results.held_out["disintegrated_kl"]]
     assert list(table["held-out"]) == pytest.approx(expected, rel=1e-3)
     assert table.note.str.startswith("for ").all()
+
+
+def test_seeds_that_a_profile_leaves_out_are_not_missing(store_run, out):
+    for seed in (0, 1, 2):
+        labels = store_run(seed=seed)["labels"]
+    store_run({"train.epochs": 3}, labels=labels | {"reduced": {"seed": [0, [0, 1, 2]]}})
+    store_run({"train.epochs": 4})
+    missing = {group["train.epochs"]: group.missing_seeds for group in StoredRuns(out).groups}
+    assert missing == {2: [], 3: [], 4: [1, 2]}
