@@ -53,6 +53,7 @@ WORKS = (
     Work("prior sweep, MLP", "mnist", "mlp", 10_000, 32, trains=False),
     Work("prior sweep, CNN", "cifar10", "cnn", 2_000, 3, trains=False),
     Work("training, MLP, three seeds", "mnist", "mlp", 60_000, 4, trains=True, seeds=3),
+    Work("training, MLP, 50 epochs", "mnist", "mlp", 60_000, 50, trains=True),
     Work("training, CNN", "cifar10", "cnn", 6_400, 8, trains=True),
     Work("training, ResNet18", "cifar10", "resnet18", 1_280, 5, trains=True, usual_examples=384),
 )
