@@ -66,7 +66,7 @@ def _certificate_row(group: SeedGroup, run: Record, row: Row) -> list[Value]:
         ", ".join(tighter) or None,
         row.get("note"),
         shown(row.get("empirical"), ".4g"),
-        *(shown(v, ".0f") for v in (row.get("kl"), row.get("m", run["m"]))),
+        *(shown(v, "z.0f") for v in (row.get("kl"), row.get("m", run["m"]))),
         shown(row.get("posterior_draws"), ".0f"),
     ]
 

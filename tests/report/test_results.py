@@ -75,6 +75,12 @@ def test_a_tighter_bound_stands_beside_a_certificate():
     assert "prior_test_set" in ours.tighter
 
 
+@pytest.mark.parametrize(("log_ratio", "shown"), [(-0.3, "0"), (-1.7, "-2")])
+def test_a_log_ratio_that_rounds_to_zero_has_no_sign(store_run, written, log_ratio, shown):
+    store_run(rows=[{"kind": "certificate", "value": 0.1, "kl": log_ratio}])
+    assert f"| {shown} | 100 |" in (written() / "certificates.md").read_text()
+
+
 def test_curves_of_every_lambda_are_written_and_drawn(gradbound_cli, out, written):
     for lam in ("10", "m"):
         gradbound_cli("prior=none", "train.track=1", "seed=[0,1]", f"lam={lam}")

@@ -107,7 +107,7 @@ class Certificate:
         risk, kl = f"{self.empirical_risk:.4g}", f"  KL              {self.kl:,.1f}"
         if self.drawn:
             covers = "the retrained network in .network, as it is,\n"
-            kl = f"  ln(q/p)         {self.drawn.log_ratio:,.1f}"
+            kl = f"  ln(q/p)         {self.drawn.log_ratio:z,.1f}"
         else:
             covers = (
                 "the retrained stochastic net in .posterior, which draws fresh weights for\n"
