@@ -38,7 +38,7 @@ status: $(INSTALLED)
 	$(BIN)/gradbound-status $(SETTINGS)
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
