@@ -12,9 +12,6 @@ def seeded_and_offline(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRADBOUND_DATA", str(tmp_path / "no data"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    # `make test ARGS=…` would hand its variables to every make that a test runs.
-    for name in ("MAKEFLAGS", "ARGS", "PROFILE"):
-        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

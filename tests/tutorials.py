@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import os
 import pkgutil
 import re
 import runpy
@@ -37,7 +38,9 @@ def _run(words, settings):
     name, arguments = Path(words[0]).name, words[1:]
     if name == "make":
         dry = ["make", "--dry-run", "--silent", "--old-file=.venv/.installed", *arguments]
-        for command in _commands(subprocess.check_output(dry, cwd=ROOT, text=True)):
+        # Without the variables of an outer `make test ARGS=…`.
+        bare = {"PATH": os.environ["PATH"]}
+        for command in _commands(subprocess.check_output(dry, cwd=ROOT, text=True, env=bare)):
             _run(command, settings)
         return
     if name == "python":
