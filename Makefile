@@ -14,7 +14,7 @@ endif
 PAPER_OUTPUTS := figure_1 figure_2 table_1 table_c1 table_c2
 
 .PHONY: demo reproduce study figures status test test-slurm lint docs bench coverage gpu install
-.PHONY: $(PAPER_OUTPUTS) table_c1_early table_c1_narrow
+.PHONY: $(PAPER_OUTPUTS) table_c1_early table_c1_narrow label_budget
 
 demo: $(INSTALLED)
 	$(BIN)/gradbound-reproduce profile=demo $(ARGS)
@@ -30,6 +30,10 @@ $(PAPER_OUTPUTS): $(INSTALLED)
 # Table C.1's nets: their first five epochs at full width, and all 50 at a quarter of the width.
 # Each takes hours on a CPU, so neither is part of reproduce.
 table_c1_early table_c1_narrow: $(INSTALLED)
+	$(BIN)/gradbound-reproduce experiment=$@ reading=stated $(WORKERS) $(SETTINGS)
+
+# Each route's certificate against the number of labels. CIFAR-10's needs the extra `pretrained`.
+label_budget: $(INSTALLED)
 	$(BIN)/gradbound-reproduce experiment=$@ reading=stated $(WORKERS) $(SETTINGS)
 
 # Which measure predicts generalisation? Each profile has a grid of its own.

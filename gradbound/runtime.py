@@ -26,6 +26,10 @@ def model_state(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
+def trainable_names(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+
 def torch_generator(seed: int, *purpose: str | int) -> torch.Generator:
     """The generator is on the CPU, so that a seed gives the same draws on every device."""
     return torch.Generator().manual_seed(derive_seed(seed, *purpose))

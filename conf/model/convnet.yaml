@@ -6,3 +6,5 @@ padded: false
 repeats: 1
 batchnorm: false
 hidden: []
+pooled: false # true: only each channel's largest value reaches the dense layers
+mirror: false # true: a prediction averages over the image and its mirror image

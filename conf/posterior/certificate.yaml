@@ -9,7 +9,8 @@ independent: []
 prior_share: null # 0.5 for a learnt prior; the other methods choose it from the sample's size
 prior_epochs: null
 prior_learning_rate: 0.005
-augment: [] # shift, flip
+prior_optimizer: adamw # muon needs fewer epochs on a convolutional net
+augment: [] # shift, flip, warp
 epochs: null
 batch_size: 250
 learning_rate: 0.03 # of Adam, in units of the prior's std

@@ -37,3 +37,7 @@ rules:
     set: {model.width: 4, train.track_examples: 100, train.track_probes: 40}
   - when: {experiment: study_demo}
     set: {train.epochs: 250, prior.compare_full: false}
+  - when: {experiment: label_budget}
+    set: {seed: [0, 1], posterior.labels: [100, 500], posterior.epochs: 20, posterior.prior_epochs: 20}
+  - when: {experiment: label_budget, model: zero_shot_cifar10}
+    set: {model: mlp, model.depth: 1}

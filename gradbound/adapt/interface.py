@@ -7,6 +7,7 @@ on a private copy, by a subclass, so the model's layers, hooks and names all sta
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -25,7 +26,7 @@ from gradbound.runtime import backward_in_eval_mode, seeded
 
 Inputs = Tensor | Mapping[str, Tensor]
 LossKind = Literal["built-in", "own", "none"]
-_ATTRIBUTE = "_gradbound_interface"
+_ATTRIBUTE, EMBEDDINGS = "_gradbound_interface", "token embeddings"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Interface:
     an object, a dict or a tuple. A model that `needs_pairs` fails on a batch of one example, as
     after `.squeeze()`. `checkpointed` activations would be recomputed without the drawn weights.
     `softmax_in` lists the modes, "eval" and "train", in which the model returns probabilities.
+    If an `embedding` layer is named, the field EMBEDDINGS takes the place of its output.
     """
 
     fields: tuple[Field, ...] = ()
@@ -46,6 +48,7 @@ class Interface:
     needs_pairs: bool = False
     checkpointed: bool = False
     softmax_in: tuple[str, ...] = ()
+    embedding: str = ""
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Interface":
@@ -65,6 +68,11 @@ class Interface:
     def unpacked(self, x: Tensor) -> Inputs:
         """Return the inputs as the user's data gave them."""
         return unpack(self.fields, x) if self.fields else x
+
+    def whole_columns(self, x: Tensor) -> Tensor | None:
+        """Mark the columns of `x` that hold whole numbers, if others beside them hold floats."""
+        marks = [torch.full([math.prod(f.shape)], f.dtype is not None) for f in self.fields]
+        return torch.cat(marks).to(x.device) if len(marks) > 1 and x.is_floating_point() else None
 
 
 @contextlib.contextmanager
@@ -98,11 +106,27 @@ def _logits_in(output: Any) -> Tensor:
     return found
 
 
-def _call(call: Any, interface: Interface, x: Tensor) -> Any:
+def _given_embeddings(
+    inputs: Mapping[str, Tensor], vectors: Tensor, _: nn.Module, ids: tuple[Tensor], __: Tensor
+) -> Tensor:
+    if not any(torch.equal(ids[0].long(), given.long()) for given in inputs.values()):
+        raise DataError("The model changes some token IDs. Change them in the data instead.")
+    return vectors.clone()
+
+
+def _call(model: nn.Module, call: Any, interface: Interface, x: Tensor) -> Any:
     inputs = interface.unpacked(x)
-    if isinstance(inputs, Tensor) or interface.call == "mapping":
+    if isinstance(inputs, Tensor):
         return call(inputs)
-    return call(**inputs) if interface.call == "keywords" else call(*inputs.values())
+    named = dict(inputs)
+    with contextlib.ExitStack() as hooks:
+        if interface.embedding:
+            vectors, table = named.pop(EMBEDDINGS), model.get_submodule(interface.embedding)
+            replaced = functools.partial(_given_embeddings, named, vectors)
+            hooks.enter_context(table.register_forward_hook(replaced))
+        if interface.call == "mapping":
+            return call(named)
+        return call(**named) if interface.call == "keywords" else call(*named.values())
 
 
 @functools.cache
@@ -116,7 +140,7 @@ def _adapted_class(original: type[nn.Module]) -> type[nn.Module]:
             _without_checkpointing() if interface.checkpointed else contextlib.nullcontext(),
             softmax or contextlib.nullcontext(),
         ):
-            output = _call(functools.partial(original.__call__, model), interface, x)
+            output = _call(model, functools.partial(original.__call__, model), interface, x)
         logits = _logits_in(output) if interface.wrapped else output
         if softmax:
             logits = softmax.logarithm(logits)
@@ -172,7 +196,7 @@ def _first_output(
         x = x[torch.arange(3, device=x.device) % len(x)]
         try:
             with _without_checkpointing() as met, torch.enable_grad(), backward_in_eval_mode(model):
-                output = _call(model, interface, x.clone())
+                output = _call(model, model, interface, x.clone())
             return replace(interface, checkpointed=bool(met)), x, output
         except GradboundError:
             raise

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from gradbound.adapt.copying import dtype_of
+from gradbound.adapt.embeddings import NO_GRADIENT, tables_of
 from gradbound.adapt.examples import Examples
 from gradbound.adapt.interface import Inputs, LossKind, adapt, interface_of
 from gradbound.adapt.padding import MASK, pad_to_longest
@@ -206,11 +207,9 @@ def adapt_to(
     """Adapt a private copy of the model to the user's data, in place, and return that data."""
     batches = read_batches(data, labelled)
     first, floats = next(batches), dtype_of(model)
-    if needs_gradients and not any(map(torch.is_floating_point, tree_leaves(first[0]))):
-        raise DataError(
-            "Input gradients need floating-point inputs, not whole numbers. "
-            "Scale pixels as the model expects them; for tokens, pass the embeddings."
-        )
+    has_floats = any(map(torch.is_floating_point, tree_leaves(first[0])))
+    if needs_gradients and not (has_floats or tables_of(model)):
+        raise DataError(NO_GRADIENT)
     inputs = tree_map(lambda batch: batch[:3].to(device_of(model)), first[0])
     loss: LossKind = "built-in" if needs_gradients else "none"
     if floats.itemsize < 4:

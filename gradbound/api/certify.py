@@ -37,6 +37,7 @@ def certify(
     prior_share: float | None = CertifySettings.prior_share,
     prior_epochs: int | None = CertifySettings.prior_epochs,
     prior_learning_rate: float = CertifySettings.prior_learning_rate,
+    prior_optimizer: str = CertifySettings.prior_optimizer,
     augment: str | Sequence[str] = CertifySettings.augment,
     epochs: int | None = CertifySettings.epochs,
     batch_size: int = CertifySettings.batch_size,
@@ -92,9 +93,10 @@ def certify(
         natural_repeats: Declares that equal and nearly equal examples were drawn independently.
         prior_share: The share of the data to train on. By default it is 0.5 for a learnt prior,
             and grows with the number of examples for the other two methods.
-        prior_epochs: The epochs of AdamW on the prior. By default 10, or enough for 500 steps.
+        prior_epochs: The epochs of training on that share. By default 10, or enough for 500 steps.
         prior_learning_rate: The peak rate of that training.
-        augment: Any of "shift" and "flip", for the images that train the prior.
+        prior_optimizer: "adamw", or "muon", which needs fewer epochs on a convolutional net.
+        augment: Any of "shift", "flip" and "warp" (a small affine map), for the images in it.
         epochs: The epochs of Adam on the posterior. By default 10, or enough for 1,500 steps.
         batch_size: The number of examples in each step of that fit.
         learning_rate: The rate of that fit, in units of the prior's std.

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from gradbound.adapt.embeddings import gradient_note, take_tokens_again
 from gradbound.adapt.losses import Loss
 from gradbound.api.arguments import DELTA, LOSS, public, settings_among
 from gradbound.bounds.posterior_gradient import GradientBound, posterior_gradient_bound
@@ -13,20 +14,22 @@ from gradbound.checks import PROBABILITY, SEED
 from gradbound.gaussian.net import StochasticNet
 from gradbound.posteriors.gradient import NEEDS, GradientSettings, fit_gradient_posterior
 from gradbound.safeguards.constants import Accounts
-from gradbound.safeguards.validation import checked_task
+from gradbound.safeguards.validation import checked_task, differentiable
 
 
 @dataclass(frozen=True)
 class GradientResult:
     """`further_loss` is the posterior's loss on held-out examples that the bound did not use.
 
-    `accounts` lists what was declared independent of the data, or paid for.
+    `accounts` lists what was declared independent of the data, or paid for. `note` says what the
+    gradients are by, if some inputs are whole numbers.
     """
 
     bound: GradientBound
     further_loss: float
     posterior: StochasticNet
     accounts: Accounts | None = None
+    note: str = ""
 
 
 @public
@@ -98,6 +101,8 @@ def gradient_bound(
     delta, seed = PROBABILITY.check("delta", delta), SEED.check("seed", seed)
     declared = {"independent": settings.independent, "natural_repeats": settings.natural_repeats}
     task = checked_task(model, data, NEEDS, held_out=held_out, loss=loss, **declared)
-    fit = fit_gradient_posterior(task, settings, seed)
+    fit = fit_gradient_posterior(differentiable(task), settings, seed)
     bound = posterior_gradient_bound(fit.measurement, delta)
-    return GradientResult(bound, fit.further_loss, fit.posterior, fit.accounts)
+    note = gradient_note(fit.posterior.model)
+    take_tokens_again(fit.posterior.model)
+    return GradientResult(bound, fit.further_loss, fit.posterior, fit.accounts, note)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from gradbound.adapt.embeddings import continuous_part, gradient_note
 from gradbound.adapt.layers import linear_weight_count
 from gradbound.adapt.losses import LOSSES, Loss
 from gradbound.api.arguments import LOSS, public
@@ -18,7 +19,7 @@ from gradbound.measure.covariance import measure_covariance
 from gradbound.measure.gradients import measure_draw
 from gradbound.measure.prior import PriorProber, draw_blocks
 from gradbound.safeguards.task import Needs
-from gradbound.safeguards.validation import checked_task
+from gradbound.safeguards.validation import checked_task, differentiable
 
 # Fewer than the paper profile takes, so that a first call answers soon.
 DRAWS = 32
@@ -26,13 +27,17 @@ DRAWS = 32
 
 @dataclass(frozen=True, repr=False)
 class Probe:
-    """Each example's loss ℓ, ‖∇ₓℓ‖² and s = ∇ₓℓᵀ Σ_y ∇ₓℓ, in the order of the data."""
+    """Each example's loss ℓ, ‖∇ₓℓ‖² and s = ∇ₓℓᵀ Σ_y ∇ₓℓ, in the order of the data.
+
+    `note` says what the gradients are by, if some inputs are whole numbers.
+    """
 
     loss: np.ndarray
     grad_sq: np.ndarray
     s: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
+    note: str = ""
 
     @property
     def mean_loss(self) -> float:
@@ -54,9 +59,10 @@ class Probe:
         return Sample(self.loss, self.s, self.labels, self.weights).terms([lam], m)[0]
 
     def __repr__(self) -> str:
+        note = self.note and f"; {self.note}"
         return (
             f"Probe({len(self.loss)} examples, mean_loss={self.mean_loss:.6g}, "
-            f"mean_grad_sq={self.mean_grad_sq:.6g}, mean_s={self.mean_s:.6g})"
+            f"mean_grad_sq={self.mean_grad_sq:.6g}, mean_s={self.mean_s:.6g}{note})"
         )
 
 
@@ -71,7 +77,7 @@ def probe(
     """Measure each example's loss ℓ and its gradient in the input, at the model's own weights.
 
     The gradient enters the paper's bounds (Lemma 3.3) as s = ∇ₓℓᵀ Σ_y ∇ₓℓ, where Σ_y is the
-    covariance of the example's class.
+    covariance of the example's class. For token IDs, x stands for their embeddings.
 
     Args:
         model: Any classifier. A copy of it runs in eval mode.
@@ -90,13 +96,14 @@ def probe(
         >>> round(found.mean_loss, 4), round(found.mean_grad_sq, 4)
         (0.6931, 0.5)
     """
-    task = checked_task(model, data, Needs.GRADIENTS | Needs.OWN_WEIGHTS, loss=loss)
+    task = differentiable(checked_task(model, data, Needs.GRADIENTS | Needs.OWN_WEIGHTS, loss=loss))
     network, examples, loss = task.model.requires_grad_(False), task.sample.examples(), task.loss
     shares = normalised_weights(weights, len(examples))
     given = None if weights is None else torch.from_numpy(shares)
-    draw = measure_draw(network, examples, loss, measure_covariance(covariance, examples, given))
+    measured = measure_covariance(covariance, continuous_part(network, examples), given)
+    draw, labels = measure_draw(network, examples, loss, measured), examples.y.cpu().numpy()
     assert draw.grad_sq is not None and draw.s is not None
-    return Probe(draw.loss, draw.grad_sq, draw.s, examples.y.cpu().numpy(), shares)
+    return Probe(draw.loss, draw.grad_sq, draw.s, labels, shares, gradient_note(network))
 
 
 @public
@@ -121,7 +128,7 @@ def probe_prior(
 
     Args:
         model: Any classifier. Its weights are not used. Normalisation layers keep scale 1 and
-            shift 0.
+            shift 0. For token IDs, x stands for the embeddings that the given model has for them.
         data: Held-out examples: a Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
         variance: The prior's variance.
         draws: How many draws to take from the prior. Each is probed on all of `data`.
@@ -153,11 +160,12 @@ def probe_prior(
         compare_full=compare_full,
     )
     # The prober checks the model at a draw.
-    task = checked_task(model, data, Needs.GRADIENTS, loss=loss)
+    task = differentiable(checked_task(model, data, Needs.GRADIENTS, loss=loss))
     network, built_in = task.model, task.loss in LOSSES.values()
     prober = PriorProber(
         network, task.sample.examples(), task.loss, settings, SEED.check("seed", seed)
     )
     blocks = [prober.probe([variance], block)[0] for block in draw_blocks(settings.draws)]
     # Theorem 3.4 needs a loss whose Lipschitz constant is known.
-    return PriorProbe(variance, blocks, linear_weight_count(network) if built_in else None)
+    linear_weights = linear_weight_count(network) if built_in else None
+    return PriorProbe(variance, blocks, linear_weights, gradient_note(network))

@@ -1,5 +1,6 @@
 """The library's entry point to the whole bounds of the paper's Table 1."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from gradbound.bounds.whole import Bound
 from gradbound.checks import FLAG, NULL, POSITIVE, PROBABILITY, SEED
 from gradbound.config.settings import PriorSettings
 from gradbound.posteriors.isotropic import NEEDS, IsotropicSettings, probe_isotropic
-from gradbound.safeguards.validation import checked_task
+from gradbound.safeguards.validation import checked_task, differentiable
 
 
 @public
@@ -41,7 +42,8 @@ def whole_bound(
     and σ_q is the best of 16 values. All are estimates, with no guarantee: for one, use `certify`.
 
     Args:
-        model: A trained classifier without normalisation layers. It is left as it is.
+        model: A trained classifier without normalisation layers. It is left as it is. For token
+            IDs, its table of embeddings must be frozen, and is no part of the prior.
         train: Its m examples: a Dataset, a DataLoader, a pair (x, y), or a dict of tensors.
         held_out: Other examples, on which C is measured.
         variance: The prior's variance.
@@ -72,7 +74,11 @@ def whole_bound(
     natural_repeats = FLAG.check("natural_repeats", natural_repeats)
     settings = IsotropicSettings.from_mapping({"draws": posterior_draws}, "posterior_")
     task = checked_task(model, train, NEEDS, loss=loss, natural_repeats=natural_repeats)
-    candidates, m = probe_isotropic(task, variance, settings, seed), len(task.sample)
+    candidates = probe_isotropic(differentiable(task), variance, settings, seed)
     prior = probe_prior(model, held_out, variance, draws, loss, covariance, seed=seed)
+    m = len(task.sample)
     (evidence,) = prior.evidence([lam or float(m)], m, delta, candidates)
-    return evaluate_bounds(evidence)
+    return {
+        name: replace(bound, note="; ".join(filter(None, (bound.note, prior.note))))
+        for name, bound in evaluate_bounds(evidence).items()
+    }

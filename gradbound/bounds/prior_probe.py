@@ -15,11 +15,15 @@ from gradbound.store.files import Artifact
 
 @dataclass(frozen=True)
 class PriorProbe:
-    """Draws from N(0, variance·I), each probed on the same examples."""
+    """Draws from N(0, variance·I), each probed on the same examples.
+
+    `note` says what the gradients are by, if some inputs are whole numbers.
+    """
 
     variance: float | None
     blocks: Iterable[Artifact] = field(repr=False)
     linear_weights: int | None = field(repr=False)
+    note: str = ""
 
     @cached_property
     def statistics(self) -> dict[str, Any]:

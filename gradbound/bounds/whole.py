@@ -36,7 +36,8 @@ class Bound:
     def __repr__(self) -> str:
         if self.log10_value is None:
             return f"undefined: {self.note}"
-        return f"expected loss ≤ {logspace.format_log10(self.log10_value)} ({self.kind})"
+        about = "; ".join(filter(None, (self.kind, self.note)))
+        return f"expected loss ≤ {logspace.format_log10(self.log10_value)} ({about})"
 
 
 def _log_sum(value: float, log_other: float) -> float:

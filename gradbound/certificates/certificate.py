@@ -235,16 +235,23 @@ class Certificate(CertificateRecord):
         )
 
     def verify(
-        self, data: Any, draws: int | None = None, seed: int | None = None, *, groups: Any = None
+        self,
+        data: Any,
+        draws: int | None = None,
+        seed: int | None = None,
+        *,
+        groups: Any = None,
+        held_out: Any = None,
+        held_out_groups: Any = None,
     ) -> Verification:
         """Check this certificate again from the data, or raise VerificationError.
 
         `data` must hold the certificate's examples, in any order, and `groups` their IDs if it has
         any. `draws` and `seed` are for the fresh weight draws; by default they are as many as
         before and at least 2,000, from a new seed. The held-out error and its test-set bound need
-        the held-out data, so only `gradbound-verify` measures them again.
+        `held_out`. Without it, the result lists them as `unchecked`.
         """
-        return verify(self, data, groups, draws, seed)
+        return verify(self, data, groups, draws, seed, held_out, held_out_groups)
 
 
 def saved_certificate(path: Path) -> Artifact:

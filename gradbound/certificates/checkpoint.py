@@ -274,10 +274,14 @@ class CheckpointBound:
     ) -> Verification:
         """Check the certificate on `data` and the disagreement, or raise VerificationError.
 
-        It returns the rate of disagreement that it found.
+        It returns the rate of disagreement that it found. What needs the labels of a test split is
+        listed as `unchecked`, and `gradbound-verify` checks it.
         """
-        self.certificate.verify(data, draws, seed, groups=groups)
-        return self.verify_disagreement(unlabelled, seed, groups=unlabelled_groups)
+        second = self.certificate.verify(data, draws, seed, groups=groups)
+        unchecked = [f"certificate.{name}" for name in second.unchecked]
+        unchecked += ["test_set_bound"] if self.test_set_bound else []
+        found = self.verify_disagreement(unlabelled, seed, groups=unlabelled_groups)
+        return replace(found, unchecked=tuple(unchecked))
 
     def verify_disagreement(
         self, unlabelled: Any, seed: int | None = None, *, groups: Any = None

@@ -1,14 +1,14 @@
 """Training the prior's mean network on its own share of the data."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 from gradbound.adapt.examples import Examples, group_average
+from gradbound.certificates.augmentation import augmented
 from gradbound.certificates.settings import CertifySettings
 from gradbound.errors import DataError, ModelError
 from gradbound.fast import prepare
@@ -16,8 +16,11 @@ from gradbound.gaussian.fit import default_epochs
 from gradbound.progress import progress
 from gradbound.runtime import seeded
 from gradbound.seeds import numpy_generator
+from gradbound.train.muon import Muon
 
-BATCH_SIZE, SHIFT, WEIGHT_DECAY, LABEL_SMOOTHING = 128, 2, 0.05, 0.1
+WEIGHT_DECAY, LABEL_SMOOTHING = 0.05, 0.1
+# A step of Muon costs more, and gains more from a larger batch.
+BATCH_SIZES = {"adamw": 128, "muon": 256}
 
 
 def split_indices(count: int, prior_share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -29,32 +32,23 @@ def split_indices(count: int, prior_share: float, seed: int) -> tuple[np.ndarray
     return np.sort(order[:size]), np.sort(order[size:])
 
 
-def augmented(x: Tensor, kinds: Sequence[str]) -> Tensor:
-    """Shift each image by up to two pixels, or mirror it left to right, on its own."""
-    if not kinds:
-        return x
-    if x.dim() != 4:
-        raise DataError(f"augment needs images (n, channels, height, width), not {tuple(x.shape)}.")
-    count, _, height, width = x.shape
-    if "flip" in kinds:
-        x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < 0.5, x.flip(3), x)
-    if "shift" in kinds:
-        windows = (
-            functional.pad(x, (SHIFT,) * 4, "reflect").unfold(2, height, 1).unfold(3, width, 1)
-        )
-        rows, columns = torch.randint(2 * SHIFT + 1, (2, count), device=x.device)
-        x = windows[torch.arange(count, device=x.device), :, rows, columns]
-    return x
+def _optimisers(trainable: list[nn.Parameter], name: str) -> list[torch.optim.Optimizer]:
+    """Muon is for hidden layers, so the first and the last matrix stay with AdamW."""
+    hidden = [weight for weight in trainable if weight.dim() > 1][1:-1] if name == "muon" else []
+    others = [weight for weight in trainable if all(weight is not w for w in hidden)]
+    adamw = torch.optim.AdamW(others, weight_decay=WEIGHT_DECAY, fused=True)
+    return [adamw, Muon(hidden, WEIGHT_DECAY)] if hidden else [adamw]
 
 
 def train_prior_mean(
     model: nn.Module, examples: Examples, settings: CertifySettings, seed: int
 ) -> None:
-    """Train in place, by AdamW with a one-cycle schedule. BatchNorm learns its statistics here."""
-    epochs = settings.prior_epochs or default_epochs(len(examples), BATCH_SIZE, steps=500)
-    batches = math.ceil(len(examples) / BATCH_SIZE)
+    """Train in place, with a one-cycle schedule. BatchNorm learns its statistics here."""
+    batch_size = BATCH_SIZES[settings.prior_optimizer]
+    epochs = settings.prior_epochs or default_epochs(len(examples), batch_size, steps=500)
+    batches = math.ceil(len(examples) / batch_size)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(trainable, weight_decay=WEIGHT_DECAY, fused=True)
+    optimisers = _optimisers(trainable, settings.prior_optimizer)
     network = prepare(model.train(), "training", epochs * len(examples)).train()
     steps, average = epochs * batches, group_average(examples)
     with seeded(seed, "prior training"):
@@ -63,15 +57,16 @@ def train_prior_mean(
             for number, indices in enumerate(torch.randperm(len(examples)).tensor_split(batches)):
                 done = (epoch * batches + number + 0.5) / steps
                 rate = settings.prior_learning_rate * min(done / 0.2, (1 - done) / 0.8)
-                optimiser.param_groups[0]["lr"] = rate
                 batch = examples.take(indices)
                 logits = network(augmented(batch.x, settings.augment))
-                optimiser.zero_grad()
+                model.zero_grad()
                 losses = functional.cross_entropy(
                     logits, batch.y, reduction="none", label_smoothing=LABEL_SMOOTHING
                 )
                 average(losses, batch).backward()
-                optimiser.step()
+                for optimiser in optimisers:
+                    optimiser.param_groups[0]["lr"] = rate
+                    optimiser.step()
     model.eval().zero_grad()
     if not all(parameter.isfinite().all() for parameter in trainable):
         raise ModelError("Training the prior diverged. Lower prior_learning_rate.")

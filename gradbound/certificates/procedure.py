@@ -1,8 +1,8 @@
 """The one certifying procedure: from a checked task to a certificate (docs/certificates.md)."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,31 +12,32 @@ from gradbound.adapt.copying import private_copy
 from gradbound.adapt.examples import Examples
 from gradbound.adapt.interface import Interface, interface_of, set_interface
 from gradbound.adapt.layers import running_normalisations
-from gradbound.adapt.sample import Sample
 from gradbound.certificates import statement
 from gradbound.certificates.certificate import Certificate
 from gradbound.certificates.counting import Count, Predictions, baseline_error, duplicates
 from gradbound.certificates.held_out import HeldOutBound
 from gradbound.certificates.learnt_prior import split_indices, train_prior_mean
 from gradbound.certificates.one_network import DrawnNetwork, draw_network, mean_network
-from gradbound.certificates.record import random_part
+from gradbound.certificates.record import RandomParts, random_part
 from gradbound.certificates.routes import routes_of
 from gradbound.certificates.settings import CertifySettings
+from gradbound.certificates.testing import against_held_out
 from gradbound.errors import ModelError
 from gradbound.gaussian.fit import fit_posterior
 from gradbound.gaussian.fresh import reinitialise
 from gradbound.gaussian.monte_carlo import estimate_risk
 from gradbound.gaussian.net import Gaussian, StochasticNet
 from gradbound.gaussian.risk_objective import RiskObjective
-from gradbound.runtime import backward_in_eval_mode, seeded
+from gradbound.runtime import backward_in_eval_mode, seeded, trainable_names
 from gradbound.safeguards.constants import Accounts
 from gradbound.safeguards.merging import changed_since, snapshot
-from gradbound.safeguards.near_copies import share_of_near_copies
-from gradbound.safeguards.repeats import has_copies, repeated
+from gradbound.safeguards.repeats import repeated
 from gradbound.safeguards.task import Needs, Task
 from gradbound.safeguards.validation import validate
 
 PriorTrainer = Callable[[nn.Module, Any, Tensor], nn.Module | None]
+# Gives the part of the model that its trainable weights reach, and the whole sample for that.
+RandomPart = Callable[[], tuple[nn.Module, Examples]]
 
 
 def needs_of(settings: CertifySettings) -> Needs:
@@ -63,8 +64,10 @@ class Start:
     posterior: Gaussian | None = None
 
 
-def _trainable(model: nn.Module) -> list[str]:
-    return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+def _trains_whole(model: nn.Module, settings: CertifySettings) -> bool:
+    """Tell whether training needs the inputs themselves, or changes what comes before the head."""
+    layers = running_normalisations(model)
+    return bool(settings.augment) or any(trainable_names(n) or not n.affine for n in layers)
 
 
 def _by_users_trainer(task: Task, share: Examples, trainer: PriorTrainer, seed: int) -> nn.Module:
@@ -82,7 +85,7 @@ def _start_of(
     settings: CertifySettings,
     seed: int,
     trainer: PriorTrainer | None,
-    whole: Callable[[], tuple[nn.Module, Examples]],
+    whole: RandomPart,
 ) -> Start:
     """Overwrite the task's model with the prior's mean. `whole` runs its frozen part, once."""
     model, sample, accounts = task.model, task.sample, task.accounts
@@ -92,13 +95,7 @@ def _start_of(
     if not (settings.trains_on_a_share and settings.prior_share):
         return Start(model, *whole(), np.arange(sample.n), accounts)
     share, units = split_indices(sample.n, settings.prior_share, seed)
-    # Such training needs the inputs themselves, or changes what comes before the head.
-    trains_whole = (
-        trainer
-        or settings.augment
-        or any(_trainable(layer) or not layer.affine for layer in running_normalisations(model))
-    )
-    if not trains_whole:
+    if not (trainer or _trains_whole(model, settings)):
         network, examples = whole()
         in_share = np.isin(sample.units, share)
         train_prior_mean(network, examples.take(np.flatnonzero(in_share)), settings, seed)
@@ -107,7 +104,9 @@ def _start_of(
         model = _by_users_trainer(task, sample.part(share).examples(), trainer, seed)
     else:
         train_prior_mean(model, sample.part(share).examples(), settings, seed)
-    return Start(model, *random_part(model, _trainable(model), sample.part(units)), units, accounts)
+    return Start(
+        model, *random_part(model, trainable_names(model), sample.part(units)), units, accounts
+    )
 
 
 def _best_network(
@@ -184,12 +183,15 @@ def fitted(task: Task, start: Start, settings: CertifySettings, seed: int) -> Ce
     ).restated()
 
 
-def certify_task(
-    task: Task, settings: CertifySettings, seed: int, trainer: PriorTrainer | None = None
-) -> Certificate:
-    """Take each of the method's routes, and test the best result on any held-out examples."""
+def certify_routes(
+    task: Task,
+    settings: CertifySettings,
+    seed: int,
+    whole: RandomPart,
+    trainer: PriorTrainer | None = None,
+) -> list[Certificate]:
+    """Take each of the method's routes. Their certificates hold together."""
     sample, starts, found = task.sample, {}, []
-    whole = cache(lambda: random_part(task.model, _trainable(task.model), sample))
     routes = routes_of(settings, sample.n, sample.ids is not None)
     for route in routes:
         if (is_trained := route.trains_on_a_share) not in starts:
@@ -199,55 +201,17 @@ def certify_task(
             # A later route trains the model in place.
             certificate.posterior.model = private_copy(certificate.posterior.model)
         found.append(certificate)
-    best = min(found, key=lambda certificate: certificate.risk_bound)
-    return against_held_out(best, sample, task.held_out) if task.held_out else best
+    return found
 
 
-def _is_new(certificate: Certificate, sample: Sample, held_out: Sample) -> bool:
-    """Tell whether the held-out examples are an independent sample that shaped nothing."""
-    if certificate.posterior.standardisation:
-        return False
-    if certificate.settings.natural_repeats:
-        return True
-    used = certificate.input_hashes
-    if used is None or np.isin(held_out.input_hashes, used).any() or has_copies(held_out):
-        return False
-    return not share_of_near_copies(held_out, sample)
+def tightest(certificates: Iterable[Certificate]) -> Certificate:
+    return min(certificates, key=lambda certificate: certificate.risk_bound)
 
 
-def against_held_out(
-    certificate: Certificate, sample: Sample, held_out: Sample, again: bool = False
+def certify_task(
+    task: Task, settings: CertifySettings, seed: int, trainer: PriorTrainer | None = None
 ) -> Certificate:
-    """Add the held-out error and its test-set bound, or raise if that error refutes the bound.
-
-    `again` says that those which it holds already are of these examples, and must be borne out.
-    """
-    net, settings, n = certificate.posterior, certificate.settings, held_out.n
-    network, examples = random_part(net.model, list(net.q.mean), held_out)
-    saved, delta = certificate.held_out_error if again else None, settings.delta + settings.delta_mc
-    if certificate.drawn:
-        found = Predictions.of(network, examples, certificate.drawn.weights)
-        beside = HeldOutBound.of(found, held_out, delta, settings.choices, settings.natural_repeats)
-        error, terms = beside.empirical_risk, n
-        if saved is not None:
-            own = certificate.test_set_bound
-            found.confirm(saved * n, own.classes if own else ())
-    else:
-        wanted, stochastic = min(len(examples), certificate.draws), StochasticNet(network, net.q)
-        estimate = estimate_risk(stochastic, examples, wanted, certificate.seed, "test")
-        error, terms, grouped = estimate.risk, min(n, estimate.draws), held_out.ids is not None
-        errors = error * n if grouped else round(error * n)
-        discounted = duplicates(held_out, settings.natural_repeats)[0]
-        beside = HeldOutBound(1.0, errors, n, delta, discounted=discounted, grouped=grouped)
-        if saved is not None:
-            statement.refuse_other_rate(saved, error, terms)
-    statement.refuse_contradicted(certificate.risk_bound, error, terms)
-    if prior_bound := certificate.prior_test_set_bound:
-        prior_error = Predictions.of(network, examples).errors / n
-        # It is so tight that at its own δ it would fail honest runs.
-        widened = prior_bound.at(statement.FALSE_ALARM, settings.choices).risk_bound
-        statement.refuse_contradicted(widened, prior_error, n, "prior's test-set bound")
-    # The test-set bound needs a draw of its own for each example.
-    applies = terms == n and _is_new(certificate, sample, held_out)
-    tested = replace(certificate, held_out_error=error, test_set_bound=beside if applies else None)
-    return tested.restated()
+    """Certify by the best of the method's routes, and test that on any held-out examples."""
+    whole = partial(RandomParts(trainable_names(task.model)), task.model, task.sample)
+    best = tightest(certify_routes(task, settings, seed, whole, trainer))
+    return against_held_out(best, task.sample, task.held_out) if task.held_out else best

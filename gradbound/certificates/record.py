@@ -19,12 +19,33 @@ from gradbound.gaussian.fit import PriorFamily
 from gradbound.gaussian.frozen_part import past_frozen_part
 from gradbound.gaussian.net import Gaussian, StochasticNet
 from gradbound.safeguards.constants import Accounts
+from gradbound.safeguards.merging import snapshot
 
 
 def random_part(model: nn.Module, names: list[str], sample: Sample) -> tuple[nn.Module, Examples]:
     """Return the part of the model that the weights `names` reach, and the examples for it."""
     network, examples = past_frozen_part(model, names, sample, sample.first.x)
     return network, sample.with_groups(examples)
+
+
+class RandomParts:
+    """This remembers each sample's features, for as long as the model's fixed tensors stay.
+
+    A head shares the weights `names` with the model for which it was first asked.
+    """
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self._known: dict[Sample, tuple[list[str], nn.Module, Examples]] = {}
+
+    def __call__(self, model: nn.Module, sample: Sample) -> tuple[nn.Module, Examples]:
+        fixed = [hashed for name, hashed in snapshot(model).items() if name not in self.names]
+        if (known := self._known.get(sample)) and known[0] == fixed:
+            return known[1:]
+        network, examples = random_part(model, self.names, sample)
+        if network is not model:
+            self._known[sample] = fixed, network, examples
+        return network, examples
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradbound.adapt.copying import dtype_of, private_copy
 from gradbound.adapt.examples import Examples
@@ -16,8 +16,8 @@ from gradbound.certificates.certificate import Certificate
 from gradbound.certificates.checkpoint import CheckpointBound
 from gradbound.certificates.counting import Predictions, duplicates
 from gradbound.certificates.learnt_prior import split_indices
-from gradbound.certificates.procedure import against_held_out
 from gradbound.certificates.statement import refuse_contradicted, require_equal
+from gradbound.certificates.testing import against_held_out
 from gradbound.certificates.verification import Verification, require_same_bound, scaled
 from gradbound.errors import VerificationError
 from gradbound.runtime import model_state
@@ -87,16 +87,24 @@ def _check_sample(certificate: Certificate, sample: Sample, is_in_order: bool) -
         raise VerificationError("The bound's examples are not those that its seed sets aside.")
 
 
+def _differ(saved: Tensor, own: Tensor) -> bool:
+    """Another processor rounds a computed tensor in proportion to its largest entry."""
+    largest = float(own.nan_to_num(0, 0, 0).abs().max()) if own.numel() else 0.0
+    return not torch.allclose(saved, own, rtol=0, atol=1e-6 + 1e-5 * largest)
+
+
 def _differing_tensors(certificate: Certificate, given: Materials) -> list[str]:
     """List the prior's tensors that should be the model's own and are not, beyond rounding."""
     names, built = set(certificate.accounts.declared), given.model
     if certificate.settings.prior == "initialisation":
         names, built = names | set(certificate.prior_family.mean), given.initial
+    if certificate.settings.trains_on_a_share:
+        names -= certificate.prior_family.mean.keys()
     saved = model_state(certificate.posterior.model)
     return [
         name
         for name, own in model_state(built).items()
-        if name in names and not torch.allclose(saved[name].double(), own.double(), atol=1e-6)
+        if name in names and _differ(saved[name].double(), own.detach().double())
     ]
 
 
@@ -141,17 +149,6 @@ def _measured(what: str, found: Verification, certificate: Certificate) -> str:
     )
 
 
-def _with_test_split(certificate: Certificate, sample: Sample, given: Materials) -> Certificate:
-    """Replace what it holds of held-out data. If that was this split, it must be borne out."""
-    is_its_own = bool(given.made_with)
-    again = against_held_out(certificate, sample, _as_sample(certificate, given.test), is_its_own)
-    if is_its_own and (saved := certificate.test_set_bound):
-        found = again.test_set_bound
-        if not found or (found.n, found.discounted) != (saved.n, saved.discounted):
-            raise VerificationError("The saved test-set bound does not apply to the test split.")
-    return again
-
-
 def review(artifact: Artifact, given: Materials, draws: int | None, seed: int | None) -> Review:
     """Raise VerificationError on any difference."""
     checkpoint, is_in_order, test = None, bool(given.made_with), given.test
@@ -192,7 +189,10 @@ def review(artifact: Artifact, given: Materials, draws: int | None, seed: int | 
     if uses_all:
         certificate = replace(certificate, held_out_error=None, test_set_bound=None)
     else:
-        certificate = _with_test_split(certificate, sample, given)
+        # What a run's file holds of the test split must be borne out. Any other's is replaced.
+        certificate = against_held_out(
+            certificate, sample, _as_sample(certificate, test), is_in_order
+        )
         error = certificate.held_out_error or 0.0
         whose = "the second network's" if checkpoint else "the"
         checked.append(f"{whose} error on the test split, which is {error:.4g}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from gradbound.bounds.risk import DZIUGAITE_ROY_B, DZIUGAITE_ROY_C
+from gradbound.certificates.augmentation import CHANGES
 from gradbound.checks import (
     COUNT,
     FLAG,
@@ -39,7 +40,8 @@ class CertifySettings(FitSettings, conf="posterior/certificate"):
     prior_share: float | None = setting(PROBABILITY | NULL)
     prior_epochs: int | None = setting(whole(1, MOST_EPOCHS) | NULL)
     prior_learning_rate: float = setting(POSITIVE)
-    augment: tuple[str, ...] = setting(some(one_of("shift", "flip"), at_least=0))
+    prior_optimizer: str = setting(one_of("adamw", "muon"), unkeyed="adamw")
+    augment: tuple[str, ...] = setting(some(one_of(*CHANGES), at_least=0))
     inequality: str = setting(one_of("kl", "mcallester", "catoni"))
     sharpness: float = setting(POSITIVE)
     delta: float = setting(PROBABILITY)

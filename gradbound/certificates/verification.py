@@ -22,6 +22,7 @@ from gradbound.certificates.held_out import HeldOutBound
 from gradbound.certificates.one_network import draw_network, mean_network
 from gradbound.certificates.record import CertificateRecord, random_part
 from gradbound.certificates.statement import FALSE_ALARM, require_equal
+from gradbound.certificates.testing import against_held_out
 from gradbound.checks import COUNT
 from gradbound.errors import DataError, VerificationError
 from gradbound.gaussian.fresh import reinitialise
@@ -33,14 +34,20 @@ from gradbound.safeguards.repeats import are_few, has_copies, repeated
 from gradbound.safeguards.task import Needs, Task
 from gradbound.safeguards.validation import validate
 
+OF_HELD_OUT = ("held_out_error", "test_set_bound")
+
 
 @dataclass(frozen=True)
 class Verification:
-    """The error that was found again. Taking the better of two runs would be an unpaid choice."""
+    """The error that was found again. Taking the better of two runs would be an unpaid choice.
+
+    `unchecked` names the saved numbers that need held-out data, if none was given.
+    """
 
     empirical_risk: float
     empirical_lower: float
     draws: int
+    unchecked: tuple[str, ...] = ()
 
 
 def scaled(net: StochasticNet, batches: Iterable[Examples]) -> Iterable[Examples]:
@@ -189,7 +196,13 @@ def _check_errors(
 
 
 def verify(
-    certificate: CertificateRecord, data: Any, groups: Any, draws: int | None, seed: int | None
+    certificate: CertificateRecord,
+    data: Any,
+    groups: Any,
+    draws: int | None,
+    seed: int | None,
+    held_out: Any = None,
+    held_out_groups: Any = None,
 ) -> Verification:
     """Carry out `Certificate.verify`."""
     net, ids = certificate.posterior, group_ids(groups, "groups")
@@ -217,4 +230,13 @@ def verify(
         _check_divergence(certificate)
         _check_duplicates(certificate, sample)
         _check_arithmetic(certificate)
-        return _check_errors(certificate, sample, draws, seed)
+        found = _check_errors(certificate, sample, draws, seed)
+        if held_out is None:
+            saved = (n for n in OF_HELD_OUT if getattr(certificate, n) is not None)
+            return replace(found, unchecked=tuple(saved))
+        others = group_ids(held_out_groups, "held_out_groups")
+        if certificate.grouped != (others is not None):
+            raise VerificationError("Give held_out_groups if, and only if, there are groups.")
+        further = stream_for(net.model, held_out if others is None else in_order(held_out))
+        against_held_out(certificate, sample, Sample(scaled(net, further), others), again=True)
+        return found

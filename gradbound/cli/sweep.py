@@ -12,7 +12,7 @@ import torch
 
 from gradbound.cli.common import run_id_of
 from gradbound.cli.hydra_output import record_command, with_record_folder
-from gradbound.cli.terminal import aligned, format_run, format_sweep, results_of
+from gradbound.cli.terminal import aligned, format_results, results_of
 from gradbound.config.expand import Config, Expander
 from gradbound.config.launcher import Launcher, default_profile, read_launcher
 from gradbound.config.own_files import OwnFiles
@@ -102,7 +102,7 @@ def _carry_out(plan: Plan, launcher: Launcher, cache: CommandCache) -> list[Fini
 def _print_results(finished: list[Finished], runs: list[Run]) -> None:
     position = {repr(run.config()): number for number, run in enumerate(runs)}
     results = results_of(sorted(finished, key=lambda f: position.get(repr(f.task.run.config()), 0)))
-    print("", *(format_run(results[0]) if len(results) == 1 else format_sweep(results)), sep="\n")
+    print("", *format_results(results), sep="\n")
     for folder in sorted({result.output_dir for result in results}):
         near = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
         command = f"gradbound-report output_dir={shlex.quote(str(near))}"

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ MEANINGS = {
     MODEL_BASED: "A model-based bound holds only if its model of the data is right.",
     CERTIFICATE: "A certificate bounds the error rate on new data.",
 }
+ON_ITS_OWN = "Each certificate holds on its own. They do not hold together, so do not pick one."
 WHOLE = "A bound is on the expected loss, on new data, of the net with noise on its weights."
 TERM = "Without a posterior there is no whole bound: C/λ is the term that the prior adds to one."
 
@@ -173,9 +174,34 @@ def _joint_confidence(certificates: list[Row]) -> str:
     """Applies the union bound. Each row's δ was divided among its `choices`."""
     chance = sum((1 - row["confidence"]) / row.get("choices", 1) for row in certificates)
     if chance >= 1:
-        return "Each certificate holds on its own. They do not hold together, so do not pick one."
+        return ON_ITS_OWN
     confidence = math.floor(round((1 - chance) * 10**6, 3)) / 10**6
     return f"The certificates hold together with confidence {confidence:g}, so you may pick one."
+
+
+def _format_budgets(results: list[Result]) -> Iterator[str]:
+    """Tabulates the runs of posterior=label_budget, with a line for each seed and budget."""
+    problems = defaultdict(list)
+    for result in results:
+        config = result.record["config"]
+        problems[f"{config['model']['name']} on {config['dataset']['name']}"].append(result)
+    for problem, alike in problems.items():
+        lines: dict[tuple[int, int], dict[str, str]] = {}
+        for number, (result, cells) in enumerate(zip(alike, _varied(alike), strict=True)):
+            for row in (row for row in result.rows if "labels" in row):
+                start = {"labels": str(row["labels"])} | cells
+                lines.setdefault((row["labels"], number), start)[row["route"]] = _value(row)
+        yield from [problem, *_table([lines[key] for key in sorted(lines)]), ""]
+    yield from [f"{MEANINGS[CERTIFICATE]} {ON_ITS_OWN}", *_remarks(results)]
+
+
+def _table(cells: list[dict[str, str]]) -> Iterator[str]:
+    columns = list(dict.fromkeys(column for line in cells for column in line))
+    headings = [[column.partition("\n")[part] for column in columns] for part in (0, 2)]
+    body = [[line.get(column, "-") for column in columns] for line in cells[:MOST_ROWS]]
+    yield from filter(str.strip, aligned([*headings, *body]))
+    if len(cells) > MOST_ROWS:
+        yield f"  … and {counted(len(cells) - MOST_ROWS, 'more run')}"
 
 
 def format_sweep(results: list[Result]) -> Iterator[str]:
@@ -198,15 +224,14 @@ def format_sweep(results: list[Result]) -> Iterator[str]:
         if record["status"] != "done":
             line["status"] = record["status"]
         shown += rows
-    columns = list(dict.fromkeys(column for line in cells for column in line))
-    headings = [[column.partition("\n")[part] for column in columns] for part in (0, 2)]
-    body = [[line.get(column, "-") for column in columns] for line in cells[:MOST_ROWS]]
-    yield from filter(None, aligned([*headings, *body]))
-    if len(cells) > MOST_ROWS:
-        yield f"  … and {counted(len(cells) - MOST_ROWS, 'more run')}"
+    yield from _table(cells)
     yield from ["", *_meaning(shown)]
     if certificates := [row for row in shown if row["kind"] == CERTIFICATE and "confidence" in row]:
         yield _joint_confidence(certificates)
+    yield from _remarks(results)
+
+
+def _remarks(results: list[Result]) -> Iterator[str]:
     reduced = [labels for result in results if (labels := result.record["labels"]["reduced"])]
     if reduced:
         keys = listing(sorted({key for labels in reduced for key in labels}))
@@ -215,3 +240,10 @@ def format_sweep(results: list[Result]) -> Iterator[str]:
         yield "The report has each net's measures in measures.csv, and their scores in ranking.csv."
     for note, count in Counter(filter(None, (r.record["note"] for r in results))).most_common(5):
         yield f"Note on {counted(count, 'run')}: {note}"
+
+
+def format_results(results: list[Result]) -> Iterator[str]:
+    """Describes what one command has found."""
+    if all(any("labels" in row for row in result.rows) for result in results):
+        return _format_budgets(results)
+    return format_run(results[0]) if len(results) == 1 else format_sweep(results)

@@ -28,6 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="how many fresh weight draws; by default as many as it used, and at least 2,000",
     )
     add("--seed", type=int, help="the seed of those draws; by default a new one each time")
+    add(
+        "--features",
+        type=Path,
+        metavar="DIR",
+        help="reuse a backbone's features from this folder, such as outputs/cpu/features, and "
+        "compute only a few again; by default all are computed",
+    )
     add("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own YAML files")
     arguments = parser.parse_intermixed_args(argv)
 
@@ -51,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         keep_freed_memory()
         (run,) = runs_from(expander.resolved(config))
         path = Path(arguments.file).expanduser()
-        found = review_file(path, run, "model" in groups, arguments.draws, arguments.seed)
+        features = arguments.features and arguments.features.expanduser()
+        found = review_file(path, run, "model" in groups, arguments.draws, arguments.seed, features)
         print(found.bound)
         for title, lines in (("Verified", found.checked), ("Taken on trust", found.trusted)):
             print(f"\n{title}:", *lines, sep="\n  ")

@@ -66,7 +66,7 @@ def read_cases(experiment: object, file_name: str) -> list[Case]:
     """An experiment without `cases` has one, with just the `shared` settings."""
     file = _File(file_name)
     content = file.mapping("experiment", experiment, "`shared:` and `cases:`")
-    file.only_has(("shared", "cases"), content, "experiment.", f"\n{EXPERIMENT_FORM}")
+    file.only_has(("shared", "cases", "rules"), content, "experiment.", f"\n{EXPERIMENT_FORM}")
     shared = as_layer(file.mapping("shared", content.get("shared"), SHARED_FORM))
     if content and not content.get("cases", shared):
         raise SettingError(f"{file_name} has no cases.\n{EXPERIMENT_FORM}")
@@ -80,15 +80,15 @@ def read_cases(experiment: object, file_name: str) -> list[Case]:
     return cases
 
 
-def profile_layer(profile: object, choices: Mapping[str, object], file_name: str) -> Layer:
-    """Returns what is set by the rules that fit these options. Later rules win."""
+def rules_layer(group: str, study: object, choices: Mapping[str, object], file_name: str) -> Layer:
+    """Returns what a profile's or an experiment's rules set for these options. Later rules win."""
     file = _File(file_name)
-    content = file.mapping("profile", profile, "`rules:`")
+    content = file.mapping(group, study, "`rules:`")
     layer: Layer = {}
     for rule in file.mappings("rules", content.get("rules"), RULES_FORM):
-        file.only_has(("when", "set"), rule, "profile.rules.")
+        file.only_has(("when", "set"), rule, f"{group}.rules.")
         when = file.mapping("when", rule.get("when"), "`when: {model: [mlp, cnn]}`")
-        file.only_has(tuple(choices), when, "profile.rules.when.")
+        file.only_has(tuple(choices), when, f"{group}.rules.when.")
         changes = as_layer(file.mapping("set", rule.get("set"), "`set: {prior.draws: 8}`"))
         if all(choices[key] in listed(names) for key, names in when.items()):
             layer |= changes

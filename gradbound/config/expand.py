@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import Container, DictConfig
 
 from gradbound.checks import unknown_key
-from gradbound.config.cases import EXPERIMENT_FORM, Case, profile_layer, read_cases, reading_layer
+from gradbound.config.cases import EXPERIMENT_FORM, Case, read_cases, reading_layer, rules_layer
 from gradbound.config.composer import Composer, plain, setting_errors
 from gradbound.config.keys import (
     ABSENT,
@@ -213,10 +213,16 @@ class Expander:
     def _options(self, layer: Layer) -> Layer:
         return {k: v for k, v in layer.items() if k in self.composer.groups or "/" in k}
 
+    def _ruled(self, group: str, study: _Study, protocol: Layer, typed: Layer) -> Layer:
+        choices = study.chosen | self._options(protocol) | self._options(typed)
+        file = self.composer.file_name(group, study.chosen[group])
+        return rules_layer(group, study.settings.get(group), choices, file)
+
     def _point(self, point: Layer, default_profile: str) -> Iterator[Config]:
         study = self._study(point, default_profile)
         typed = {key: value for key, value in point.items() if not _is_of_study(key)}
         protocols = [study.conventions | layer for case in study.cases for layer in case.layers()]
+        protocols = [p | self._ruled("experiment", study, p, typed) for p in protocols]
         # An experiment without cases is ordinary Hydra, and changes the config when composed.
         name = study.labels.experiment
         experiment = {"experiment": name} if name and not study.has_protocol else {}
@@ -257,11 +263,7 @@ class Expander:
 
     def _case(self, study: _Study, experiment: Layer, protocol: Layer, typed: Layer) -> Config:
         composer, options = self.composer, self._options
-        profile = profile_layer(
-            study.settings.get("profile"),
-            study.chosen | options(protocol) | options(typed),
-            composer.file_name("profile", study.labels.profile),
-        )
+        profile = self._ruled("profile", study, protocol, typed)
         # What the user's primary config writes out is meant, as if it were typed.
         profile = {k: v for k, v in profile.items() if k in protocol or k not in composer.own_keys}
         swapped = options(profile) | options(typed)
@@ -327,7 +329,7 @@ class Expander:
         """A key of the user's own at the top is a slip, unless some `${…}` refers to it."""
         for key in sorted(settings.keys() - {*GROUPS, *self.composer.defaults}, key=str):
             texts = repr([settings, self.composer.hydra_settings(choices)])
-            if key in ("shared", "cases"):
+            if key in ("shared", "cases", "rules"):
                 file = self.composer.file_name("experiment", choices.get("experiment"))
                 raise SettingError(f"{file}: `{key}` is out of place.\n{EXPERIMENT_FORM}")
             if not re.search(rf"\$\{{([\w.]+:)?\s*\.*{re.escape(str(key))}\b", texts):

@@ -20,6 +20,7 @@ from gradbound.adapt.examples import Examples
 from gradbound.adapt.interface import Interface, interface_of, set_interface
 from gradbound.adapt.packing import Field, pack, unpack
 from gradbound.adapt.user_data import joined
+from gradbound.models.backbone import stored_features
 from gradbound.progress import progress
 from gradbound.runtime import model_state
 from gradbound.safeguards.model import poisoned
@@ -231,7 +232,8 @@ def past_frozen_part(
     if head is not None:
         chunks = progress(_in_passes(batches), "running the frozen part", "chunk")
         try:
-            features = joined(Examples(head.features(model, c.x), c.y) for c in chunks)
+            with stored_features(model, names):
+                features = joined(Examples(head.features(model, c.x), c.y) for c in chunks)
             pairs = Interface(needs_pairs=interface_of(model).needs_pairs)
             return set_interface(head, pairs), features
         except _NoHeadError as error:

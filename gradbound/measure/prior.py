@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from gradbound.adapt.copying import private_copy
+from gradbound.adapt.embeddings import continuous_part
 from gradbound.adapt.examples import Examples
 from gradbound.adapt.layers import (
     calibrate,
@@ -69,7 +70,7 @@ class PriorProber:
         self.examples, self.labels = data.take(chosen), labels[chosen]
         order = torch.randperm(len(data), generator=torch_generator(seed, "calibration"))
         self.calibration = data.take(order[: settings.calibration_examples]).x
-        self._covariance = cache(partial(measure_covariance, examples=data))
+        self._covariance = cache(partial(measure_covariance, examples=continuous_part(model, data)))
         self.covariance = self._covariance(settings.covariance) if settings.gradients else None
         self._compared: dict[float | None, list[Draw]] = {}
 

@@ -1,7 +1,10 @@
 """A linear head on a frozen backbone, with the weights that its publisher gives out."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,21 +14,27 @@ from torch.nn import functional
 from gradbound.checks import TEXT, whole
 from gradbound.errors import ModelError
 from gradbound.models.parts import image_shape
+from gradbound.store.features import FeatureStore
+from gradbound.store.files import digest
 
 MAX_SIZE = 1024
+# On a CPU, this many large images at once stay in the cache.
+PIXELS_AT_ONCE = 16 * 224**2
+_FEATURES_FOLDER: ContextVar[Path | None] = ContextVar("features_folder", default=None)
 
 
 class Backbone(nn.Module):
-    """This resizes and normalises images in [0, 1], and returns a timm net's features."""
+    """This resizes and normalises images in [0, 1], and returns a network's features."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: Any, size: int) -> None:
+    def __init__(self, network: nn.Module, size: int, moments: Mapping[str, Any]) -> None:
         super().__init__()
         self.network, self.size = network.eval().requires_grad_(False), size
+        self.store: FeatureStore | None = None
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(network.pretrained_cfg[name]).view(-1, 1, 1))
+            self.register_buffer(name, torch.tensor(moments[name]).view(-1, 1, 1))
 
     def train(self, mode: bool = True) -> "Backbone":
         """The network stays in eval mode, so that no normalisation layer learns from the data."""
@@ -33,16 +42,56 @@ class Backbone(nn.Module):
         self.network.eval()
         return self
 
+    def resized(self, x: Tensor) -> Tensor:
+        shrinks = max(x.shape[2:]) > self.size
+        return functional.interpolate(x, (self.size, self.size), mode="bicubic", antialias=shrinks)
+
+    def _computed(self, x: Tensor) -> Tensor:
+        parts = [x] if x.is_cuda else x.split(max(1, PIXELS_AT_ONCE // self.size**2))
+        images = ((self.resized(part) - self.mean) / self.std for part in parts)
+        found = [self.network(i.contiguous(memory_format=torch.channels_last)) for i in images]
+        # Each example then gets the same noise from the head's weights, as the fit's loss assumes.
+        return functional.normalize(torch.cat(found))
+
     def forward(self, x: Tensor) -> Tensor:
         """Map (n, 1 or 3, height, width) to (n, features)."""
-        shrinks = max(x.shape[2:]) > self.size
-        x = functional.interpolate(x, (self.size, self.size), mode="bicubic", antialias=shrinks)
-        x = ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        # Each example then gets the same noise from the head's weights, as the fit's loss assumes.
-        return functional.normalize(self.network(x))
+        if self.store is None:
+            return self._computed(x)
+        rows = self.store.features(x.cpu().numpy(), lambda at: self._computed(x[at]).cpu().numpy())
+        return torch.from_numpy(rows).to(x.device)
+
+    def fingerprint(self) -> str:
+        """Hash the weights, and the names of the layers that use them."""
+        layers = [type(module).__name__ for module in self.modules()]
+        state = {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
+        return digest([layers, self.size], state)[:16]
 
 
-def _load(name: str, size: int) -> nn.Module:
+@contextlib.contextmanager
+def features_kept_in(folder: Path | None) -> Iterator[None]:
+    """Say where `stored_features` keeps them. Without a folder, nothing is read or written."""
+    token = _FEATURES_FOLDER.set(folder)
+    try:
+        yield
+    finally:
+        _FEATURES_FOLDER.reset(token)
+
+
+@contextlib.contextmanager
+def stored_features(model: nn.Module, changing: Collection[str]) -> Iterator[None]:
+    """Let each backbone that has none of the weights `changing` reuse and store its features."""
+    with contextlib.ExitStack() as stack:
+        for prefix, module in model.named_modules():
+            if (folder := _FEATURES_FOLDER.get()) and isinstance(module, Backbone):
+                if any(name in changing for name, _ in module.named_parameters(prefix)):
+                    continue
+                module.store = FeatureStore(folder / module.fingerprint())
+                stack.callback(module.store.save)
+                stack.callback(setattr, module, "store", None)
+        yield
+
+
+def _load(name: str, size: int) -> Any:
     try:
         import timm
     except ImportError as error:
@@ -70,7 +119,8 @@ def pretrained(
     if image_shape(input_shape)[0] not in (1, 3):
         raise ModelError(f"model=pretrained takes grey or RGB images, not {tuple(input_shape)}.")
     size = whole(1, MAX_SIZE).check("model.size", size)
-    features = Backbone(_load(TEXT.check("model.backbone", backbone), size), size)
+    network = _load(TEXT.check("model.backbone", backbone), size)
+    features = Backbone(network, size, network.pretrained_cfg)
     try:
         with torch.no_grad():
             count = features(torch.zeros(1, *input_shape)).shape[1]

@@ -2,11 +2,26 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from gradbound.errors import ModelError
 from gradbound.models.budgeted import dense_layers
 from gradbound.models.parts import image_shape
+
+
+class WithMirrorImages(nn.Module):
+    """In eval mode, this appends each image's mirror image to the batch."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if self.training else torch.cat([x, x.flip(3)])
+
+
+class MeanOfMirrorImages(nn.Module):
+    """In eval mode, this averages the logits of each image and of its mirror image."""
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits if self.training else logits.unflatten(0, (2, -1)).mean(0)
 
 
 def convnet(
@@ -18,6 +33,8 @@ def convnet(
     repeats: int = 1,
     batchnorm: bool = False,
     hidden: Sequence[int] = (),
+    pooled: bool = False,
+    mirror: bool = False,
 ) -> nn.Sequential:
     """Build a stage for each entry of `channels`: convolution, pooling, and `repeats` − 1 more."""
     image_shape(input_shape)
@@ -35,4 +52,10 @@ def convnet(
             layers += normalised if batchnorm else [nn.ReLU(), *pooling]
     if min(rows, columns) < 1:
         raise ModelError(f"Images of shape {tuple(input_shape)} are too small for this convnet.")
-    return nn.Sequential(*layers, *dense_layers([inputs * rows * columns, *hidden, num_classes]))
+    if pooled:
+        layers.append(nn.MaxPool2d((rows, columns)))
+        rows = columns = 1
+    layers += dense_layers([inputs * rows * columns, *hidden, num_classes])
+    if mirror:
+        layers = [WithMirrorImages(), *layers, MeanOfMirrorImages()]
+    return nn.Sequential(*layers)

@@ -35,6 +35,8 @@ RULES: dict[str, Rule] = {
     "channels": list_of(WIDTH),
     "kernel_size": Rule("an odd number", lambda value: COUNT.accepts(value) and value % 2, int),
     "padded": FLAG,
+    "pooled": FLAG,
+    "mirror": FLAG,
     "repeats": whole(1, 100),
 }
 
@@ -101,9 +103,11 @@ class ModelSpec:
         return bool(self.arguments["_target_"].startswith(BUILT_IN)) and not borrowed
 
     def keyed(self) -> dict[str, Any]:
-        """Return the arguments as they enter a key. A built-in net's ReLU is left out."""
-        unkeyed = ("activation", "relu") if self.built_in else None
-        return {key: value for key, value in self.arguments.items() if (key, value) != unkeyed}
+        """Return the arguments as they enter a key, without those that change no earlier net."""
+        unkeyed: list[tuple[str, object]] = [("activation", "relu")] if self.built_in else []
+        if self.arguments["_target_"] == f"{BUILT_IN}convnet":
+            unkeyed += [("pooled", False), ("mirror", False)]
+        return {key: value for key, value in self.arguments.items() if (key, value) not in unkeyed}
 
     @contextlib.contextmanager
     def _building(self, input_shape: Sequence[int], num_classes: int) -> Iterator[dict[str, Any]]:

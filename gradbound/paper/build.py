@@ -10,6 +10,7 @@ from gradbound.errors import StoreError
 from gradbound.paper import diagnostics, figures, tables, verdicts
 from gradbound.paper.comparison import RULE, best_published
 from gradbound.paper.findings import Finding, findings
+from gradbound.paper.label_budget import label_budget
 from gradbound.paper.quantities import NARROW
 from gradbound.paper.study import QUESTION, answer, ranked_families, ranking_tables, write_study
 from gradbound.report import bound_tables
@@ -18,7 +19,7 @@ from gradbound.report.page import render_page
 from gradbound.report.plotting import Figure
 from gradbound.report.requests import Request, add_request, requested
 from gradbound.report.results import write_results
-from gradbound.report.runs import SeedGroup, StoredRuns
+from gradbound.report.runs import SeedGroup, StoredRuns, current
 from gradbound.report.table import Table
 from gradbound.report.text import csv_text
 from gradbound.store.files import write_atomically
@@ -70,12 +71,15 @@ def _is_drawn(group: SeedGroup) -> bool:
 
 def all_outputs(runs: StoredRuns) -> list[Output]:
     """Make every figure and table that has runs, in the order of the page."""
+    budgets = [group for group in runs.groups if group["posterior"] == "label_budget"]
+    others = [group for group in runs.groups if group["posterior"] != "label_budget"]
     return [
         *(output for makers in OUTPUTS.values() for make in makers for output in make(runs)),
         *figure_curves([group for group in runs.groups if group["experiment"] != NARROW]),
         *ranking_tables(runs),
         *bound_tables.bounds([group for group in runs.groups if not _is_drawn(group)]),
-        *bound_tables.certificates(runs.groups, best_published),
+        *label_budget(current(budgets)),
+        *bound_tables.certificates(others, best_published),
     ]
 
 

@@ -29,11 +29,14 @@ best_published:
   certify_mnist_mlp: &mnist_no_data {value: "0.116", source: "Lotfi et al. 2022, at 0.95"}
   certify_mnist_convnet: *mnist_no_data
   certify_mnist_binary: {value: "0.161", source: Dziugaite and Roy 2017}
-  certify_mnist_learnt: {value: "0.012", source: "Viallard's thesis, one drawn net"}
+  certify_mnist_learnt: &mnist_learnt {value: "0.012", source: "Viallard's thesis, one drawn net"}
+  certify_mnist_pixels: *mnist_learnt
   certify_mnist_scattering: *mnist_no_data
   certify_mnist_checkpoint: {value: "0.0178", source: "Bazinet et al. 2026, at 0.99"}
   certify_cifar10_convnet: &cifar10_no_data {value: "0.582", source: "Lotfi et al. 2022, at 0.95"}
   certify_cifar10_scattering: *cifar10_no_data
-  certify_cifar10_pretrained: {value: "0.086", source: "Akinwande et al. 2024†, with CLIP"}
+  certify_cifar10_pretrained: &cifar10_pretrained {value: "0.086", source: "Akinwande et al. 2024†, with CLIP"}
+  certify_cifar10_zero_shot: *cifar10_pretrained
   certify_cifar10_learnt: &cifar10_learnt {value: "0.0902", source: "Bazinet et al. 2026, a test-set bound, at 0.99"}
   certify_cifar10_network: *cifar10_learnt
+  certify_cifar10_pixels: *cifar10_learnt

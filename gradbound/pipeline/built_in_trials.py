@@ -41,12 +41,13 @@ RECORDED = {
 # The source of the built-in nets, for as long as it builds the nets of every earlier release.
 # Record a new hash only after an edit that changes no net.
 RECORDED_NETS = {
-    "backbone": "7b4cd81b2022",
+    "backbone": "ffe2c66122a1",
     "budgeted": "4f5aa56ec3b6",
     "cifar_nets": "b551688b99d1",
+    "clip": "5f6ba7320bf4",
     "resnet": "d8d545354bb1",
     "scattering_net": "7edf78f7b28c",
-    "small": "df1b439a14e9",
+    "small": "3b5fc90fc7ed",
 }
 # A posterior's fit is too slow and too chaotic for a trial, so its key holds a hash of this source.
 POSTERIOR_FOLDERS = (

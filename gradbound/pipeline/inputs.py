@@ -1,5 +1,6 @@
 """A run's data and model, loaded when first needed and shared between runs."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -194,7 +195,7 @@ class RunInputs:
 
     def _model_trial(self) -> user_trials.ModelTrial | None:
         spec = self.run.model
-        if spec.built_in and "backbone" not in self._builder.__module__:
+        if spec.built_in and "backbone" not in inspect.signature(self._builder).parameters:
             return None
         shape = None if spec.built_in else self._shapes[0]
         run_trial = partial(user_trials.ModelTrial, self._built, self._builder, shape)

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from gradbound.models.backbone import features_kept_in
 from gradbound.pipeline.inputs import RunInputs
 from gradbound.pipeline.training import solution, training_stage
 from gradbound.posteriors.certificate import SavedPosterior
@@ -75,7 +76,7 @@ def measured_posterior(inputs: RunInputs, store: Store) -> Artifact:
 
     def measure() -> Artifact:
         assert posterior is not None
-        with isolated():
+        with isolated(), features_kept_in(inputs.run.output_dir / "features"):
             return posterior.measure(_RunProblem(inputs, store))
 
     def restate() -> Artifact:

@@ -13,6 +13,7 @@ from gradbound.adapt.standardisation import Standardisation
 from gradbound.certificates.certificate import saved_certificate
 from gradbound.certificates.review import Materials, Review, review
 from gradbound.errors import SettingError, StoreError, VerificationError
+from gradbound.models.backbone import features_kept_in
 from gradbound.models.spec import BUILT_IN, ModelSpec
 from gradbound.pipeline.inputs import CommandCache, RunInputs
 from gradbound.pipeline.run import Run
@@ -49,9 +50,17 @@ def _check_splits(inputs: RunInputs, fingerprints: dict[str, str]) -> None:
 
 
 def review_file(
-    path: Path, run: Run, has_model: bool, draws: int | None, seed: int | None
+    path: Path,
+    run: Run,
+    has_model: bool,
+    draws: int | None,
+    seed: int | None,
+    features: Path | None = None,
 ) -> Review:
-    """Check a file against the data of `run`, and against its model too if it `has_model`."""
+    """Check a file against the data of `run`, and against its model too if it `has_model`.
+
+    `features` is a folder in which a backbone's features are kept.
+    """
     artifact = saved_certificate(path)
     made_with = artifact.info.get("origin", {}).get("inputs", {})
     spec = run.model if has_model else _built_in_model(made_with.get("model"))
@@ -63,7 +72,7 @@ def review_file(
         run = replace(run, model=spec, dataset=raw, seed=its_seed)
         inputs = RunInputs(run, CommandCache(), run.device)
         _check_splits(inputs, made_with.get("data", {}))
-        with isolated():
+        with isolated(), features_kept_in(features):
             given = Materials(
                 initial=inputs.initial_model(),
                 model=inputs.model(),
@@ -73,6 +82,9 @@ def review_file(
                 made_with=made_with,
                 is_fixed=not has_model and "weights" not in made_with["model"],
             )
-            return review(artifact, given, draws, seed)
+            found = review(artifact, given, draws, seed)
+        if features:
+            found.trusted.append(f"the features that were in {features}, but for a random few")
+        return found
     except KeyError as error:
         raise StoreError(f"{path} is not a whole certificate: it lacks {error}.") from error

@@ -10,8 +10,9 @@ import numpy as np
 from gradbound.adapt.layers import running_normalisations
 from gradbound.bounds.risk import DZIUGAITE_ROY_B, DZIUGAITE_ROY_C
 from gradbound.certificates.certificate import Certificate
-from gradbound.certificates.procedure import Start, against_held_out, fitted, needs_of
+from gradbound.certificates.procedure import Start, fitted, needs_of
 from gradbound.certificates.settings import InitialisationSettings
+from gradbound.certificates.testing import against_held_out
 from gradbound.checks import (
     FLAG,
     MOST_WEIGHT_DRAWS,

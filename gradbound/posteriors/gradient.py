@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradbound.adapt.embeddings import continuous_part
 from gradbound.adapt.examples import Examples
 from gradbound.adapt.losses import Loss
 from gradbound.adapt.sample import Sample
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 # The penalty's covariance comes from this many training values: every step reads all of them.
 PENALTY_COVARIANCE_FLOATS = 20_000_000
 LOSS_BLOCK, LOSS_PASSES = 250, 2
+FEWEST_LOSS_DRAWS = 200
 NEEDS = (
     Needs.GRADIENTS | Needs.DRAWN_WEIGHTS | Needs.FRESH_PRIOR | Needs.GUARANTEE | Needs.NO_GROUPS
 )
@@ -78,7 +80,7 @@ class GradientObjective:
         labels = train.y.cpu().numpy()
         size = max(size, math.ceil(3 * len(train) / np.unique(labels, return_counts=True)[1].min()))
         sample = train.take(proportional_subset(labels, size, seed))
-        self.covariance = measure_covariance(covariance, sample)
+        self.covariance = measure_covariance(covariance, continuous_part(model, sample))
         self.a = 0.1
         self._slopes: list[Tensor] = []
 
@@ -125,10 +127,12 @@ def _expected_loss(net: StochasticNet, examples: Examples, loss: Loss) -> float:
     """Average over exactly these examples, with a fresh draw for each block of them."""
     total = torch.zeros((), dtype=torch.float64, device=examples.x.device)
     network = prepare(net.model, "fitting")
-    for _ in range(LOSS_PASSES):
+    # A few draws of a wide posterior can be far from its mean, however many examples they see.
+    passes = max(LOSS_PASSES, math.ceil(FEWEST_LOSS_DRAWS / math.ceil(len(examples) / LOSS_BLOCK)))
+    for _ in range(passes):
         for block in examples.shuffled_batches(LOSS_BLOCK, torch.default_generator):
             total += loss(functional_call(network, net.q.draw(), (block.x,)), block.y).sum()
-    return float(total) / (LOSS_PASSES * len(examples))
+    return float(total) / (passes * len(examples))
 
 
 def _expected_terms(
@@ -136,7 +140,8 @@ def _expected_terms(
 ) -> np.ndarray:
     """Return E_q T, E_q R and E_q Φ. All examples share each draw, or R would average away."""
     examples = examples.take(examples.y.argsort(stable=True))
-    covariance, labels = measure_covariance(settings.covariance, examples), examples.y.cpu().numpy()
+    covariance = measure_covariance(settings.covariance, continuous_part(net.model, examples))
+    labels = examples.y.cpu().numpy()
     rows = []
     for _ in progress(range(settings.draws), "probing the posterior", "draw"):
         model = net.module_at(net.q.draw()).requires_grad_(False)
@@ -203,7 +208,7 @@ class GradientPosterior(Posterior[GradientSettings]):
     """A posterior trained on the finite bound from its own prior, without an SGD solution."""
 
     name, settings_type = "gradient", GradientSettings
-    rows_version = 2
+    version = rows_version = 2
 
     def measure(self, problem: Problem) -> Artifact[GradientFacts]:
         task = problem.task(problem.model(), NEEDS, self.settings)

@@ -8,6 +8,7 @@ from gradbound.posteriors.dziugaite_roy import DziugaiteRoyPosterior
 from gradbound.posteriors.gradient import GradientPosterior
 from gradbound.posteriors.isotropic import IsotropicPosterior
 from gradbound.posteriors.kind import Posterior
+from gradbound.posteriors.label_budget import LabelBudgetPosterior
 
 _KINDS: tuple[type[Posterior[Any]], ...] = (
     IsotropicPosterior,
@@ -15,5 +16,6 @@ _KINDS: tuple[type[Posterior[Any]], ...] = (
     GradientPosterior,
     CertifiedPosterior,
     CheckpointPosterior,
+    LabelBudgetPosterior,
 )
 POSTERIORS = {kind.name: kind for kind in _KINDS}

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gradbound.adapt.copying import private_copy
 from gradbound.adapt.layers import running_normalisations, singular_vectors
 from gradbound.errors import ModelError, VerificationError
-from gradbound.runtime import model_state, tensor_digest
+from gradbound.runtime import model_state, tensor_digest, trainable_names
 from gradbound.safeguards.merging import refuse_merging
 from gradbound.safeguards.model import foreign_parameter_error
 from gradbound.safeguards.watching import OutsideTensor, TensorWatch, all_values, tensors_in
@@ -298,7 +298,7 @@ def _covering_patterns(model: nn.Module, names: Sequence[str]) -> list[str]:
     It names the largest modules in which nothing is trainable or, if those are many, the model's
     own children. A pattern that covers a fixed tensor keeps none of the trainable ones.
     """
-    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    trainable = trainable_names(model)
 
     def largest_fixed_part(name: str) -> str:
         parts = itertools.accumulate(name.split("."), "{}.{}".format)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradbound.adapt.copying import private_copy
 from gradbound.adapt.examples import Examples
+from gradbound.adapt.interface import interface_of
 from gradbound.adapt.layers import running_normalisations, singular_vectors
 from gradbound.errors import DataError, ModelError
 from gradbound.runtime import model_state, seeded
@@ -88,6 +89,8 @@ def check_model(model: nn.Module, examples: Examples, has_logit_per_class: bool 
                     )
         for kept in (slice(0, None, 2), slice(1, None, 2)):
             others = 2 * x.flip(0) + 1 if x.is_floating_point() else x.roll(1, 0)
+            if (is_whole := interface_of(model).whole_columns(x)) is not None:
+                others = torch.where(is_whole, x.flip(0), others)
             others[kept] = x[kept]
             _refuse_coupling(model, reference, _traced(model, others), kept)
         if _depends_on_place(model, x) and _depends_on_place_in_float64(model, x):

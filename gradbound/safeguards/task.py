@@ -1,6 +1,6 @@
 """A task: a model and its data, with everything that the user has said about them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 from functools import cached_property
 from typing import Any
@@ -63,6 +63,13 @@ class Task:
         if Needs.FRESH_PRIOR in self.needs:
             return account(self.model, self.sample.first.x, self.independent)
         return account_for_given(self.model, self.sample.first.x)
+
+    def on(self, sample: Sample, held_out: Sample | None) -> "Task":
+        """Return the task on a part or another form of its data. Its checks still hold."""
+        task = replace(self, sample=sample, held_out=held_out)
+        if "accounts" in vars(self):
+            vars(task)["accounts"] = self.accounts
+        return task
 
     @cached_property
     def few_examples(self) -> Examples:

@@ -12,10 +12,12 @@ from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from gradbound.adapt.copying import private_copy
+from gradbound.adapt.embeddings import fix_table, refuse_float_masks, take_embeddings
 from gradbound.adapt.losses import LOSSES, Loss, nll, resolve_loss
 from gradbound.adapt.sample import Sample, group_ids, in_order
 from gradbound.adapt.user_data import Stream, adapt_to, joined, stream_for
 from gradbound.errors import DataError, GradboundError, ModelError, SettingError
+from gradbound.runtime import trainable_names
 from gradbound.safeguards.model import check_model, refuse_aliases, refuse_foreign_parameters
 from gradbound.safeguards.near_copies import share_of_near_copies
 from gradbound.safeguards.repeats import has_copies, overlaps, repeated
@@ -40,9 +42,8 @@ def model_is_one_function(task: Task) -> None:
 
 
 def draws_reach_every_weight(task: Task) -> None:
-    trainable = [name for name, weight in task.model.named_parameters() if weight.requires_grad]
     refuse_foreign_parameters(task.at_a_draw, task.few_examples)
-    refuse_aliases(task.at_a_draw, trainable, task.few_examples)
+    refuse_aliases(task.at_a_draw, trainable_names(task.model), task.few_examples)
 
 
 def fixed_tensors_are_declared(task: Task) -> None:
@@ -172,6 +173,21 @@ def validate(task: Task) -> Task:
         raise first
     listed = "\n".join(f"{number}. {text}" for number, text in enumerate(findings, 1))
     raise type(first)(f"There are {len(findings)} problems.\n{listed}")
+
+
+def differentiable(task: Task) -> Task:
+    """Put embeddings in the place of any token IDs, which have been checked as they are."""
+    if task.sample.first.x.is_floating_point():
+        refuse_float_masks(task.model, task.sample.examples().x)
+        return task
+    embedded = take_embeddings(task.model, task.sample.first.x[:3])
+    if Needs.DISTINCT_EXAMPLES in task.needs:
+        fix_table(task.model, declare=Needs.FRESH_PRIOR in task.needs)
+
+    def converted(sample: Sample) -> Sample:
+        return Sample(list(map(embedded, sample)), sample.ids)
+
+    return task.on(converted(task.sample), task.held_out and converted(task.held_out))
 
 
 def checked_task(

@@ -32,6 +32,8 @@ class Row(TypedDict, total=False):
     delta: float
     confidence: float
     choices: int
+    route: str
+    labels: int
     baseline_error: float
     worst_class_bound: float
     empirical: float

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 import gradbound
 from gradbound import kl_inverse, test_set_bound
 from gradbound.bounds.risk import catoni, mcallester
-from gradbound.certificates.learnt_prior import augmented
+from gradbound.certificates.augmentation import augmented
 from gradbound.certificates.statement import empirical_upper, risk_bound
 from gradbound.errors import DataError, ModelError, SettingError, StoreError, VerificationError
 from gradbound.posteriors.dziugaite_roy import DziugaiteRoyPosterior, DziugaiteRoySettings
@@ -244,6 +244,16 @@ def test_augmentation_shifts_and_mirrors_each_image_on_its_own():
     moved = np.argwhere(augmented(x, ["shift"])[:, 0].numpy())
     assert {(r, c) for _, r, c in moved} == {(r, c) for r in range(2, 7) for c in range(1, 6)}
     assert set(np.argwhere(augmented(x, ["flip"])[:, 1].numpy())[:, 2]) == {3, 5}
+
+
+def test_a_warp_moves_each_image_by_an_affine_map_near_the_identity():
+    ramps = torch.stack(torch.meshgrid([torch.linspace(-1, 1, 41)] * 2, indexing="xy"))
+    warped = augmented(ramps.expand(300, -1, -1, -1), ["warp"])[..., 12:29, 12:29].flatten(2)
+    places = torch.cat([ramps[:, 12:29, 12:29].flatten(1), torch.ones(1, 17**2)])
+    matrices = warped @ places.pinverse()
+    torch.testing.assert_close(matrices @ places, warped, atol=1e-4, rtol=0)
+    moved = matrices - torch.eye(2, 3)
+    assert 0.14 < moved.amax(0).min() < moved.abs().max() < 0.16
 
 
 class Indirect(nn.Module):

@@ -107,3 +107,24 @@ def test_the_shell_takes_the_method(gradbound_cli, out):
     assert sorted(gradbound.load_results(out).bound) == ["test_set", "tightest"]
     data = [setting for setting in TINY if setting.startswith("dataset")]
     assert verify([str(stored(out, "certificate")[0]), *data]) == 0
+
+
+def test_python_verifies_the_held_out_part_or_says_that_it_has_not():
+    (x, y), model = blobs(600, separation=2), small_mlp()
+    train, test = (x[:300], y[:300]), (x[300:], y[300:])
+    honest = gradbound.certify(model, train, method="hold_out", prior_epochs=2, held_out=test)
+    assert honest.verify(train, held_out=test).unchecked == ()
+    fewer = dataclasses.replace(honest.test_set_bound, errors=0, classes=())
+    edited = dataclasses.replace(honest, test_set_bound=fewer, held_out_error=0.0).restated()
+    assert edited.verify(train).unchecked == ("held_out_error", "test_set_bound")
+    with pytest.raises(VerificationError, match="differs from the labels"):
+        edited.verify(train, held_out=test)
+
+
+def test_a_later_route_does_not_count_errors_with_an_earlier_routes_fixed_tensors():
+    frozen = nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Linear(64, 8)).requires_grad_(False)
+    model = nn.Sequential(frozen, nn.utils.parametrizations.spectral_norm(nn.Linear(8, 3)))
+    settings = QUICK | {"centre": "zero", "independent": "0"}
+    found = gradbound.certify(model, DATA, method="tightest", **settings)
+    assert found.verify(DATA).empirical_risk == found.empirical_risk
+    assert (found.network(DATA[0]).argmax(1) != DATA[1]).float().mean() < found.risk_bound

@@ -48,14 +48,29 @@ def test_one_row_of_table_1_is_reproduced():
     assert Path("outputs/demo/report/index.html").is_file()
 
 
-def test_a_model_is_certified_and_verified():
-    followed = follow(
-        "tutorials/certify.md",
-        {'method="tightest",': 'method="tightest", epochs=5, prior_epochs=5,'},
-    )
+def tiny_encoder(folder):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] . film was awful dull good superb".split()  # noqa: SIM905
+    words += [f"{start}{digit}" for start in ("", "##") for digit in range(10)]
+    folder.mkdir()
+    (folder / "vocab.txt").write_text("\n".join(words))
+    BertTokenizer.from_pretrained(folder).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = BertConfig(vocab_size=len(words), num_hidden_layers=1, initializer_range=0.3, **sizes)
+    BertModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_model_is_certified_and_verified(tmp_path):
+    short = {'method="tightest",': 'method="tightest", epochs=5, prior_epochs=50,'}
+    offline = {"sentence-transformers/all-MiniLM-L6-v2": tiny_encoder(tmp_path / "encoder")}
+    followed = follow("tutorials/certify.md", short | offline)
     names = followed.names
     error = (names["predictions"] != names["held_out"][1]).double().mean()
     assert error == names["certificate"].held_out_error < names["certificate"].risk_bound < 0.2
     (verified,) = [printed for printed in followed.printed if "Verified:" in printed]
     assert verified.startswith(str(names["certificate"]).splitlines()[0])
     assert names["with_labels"].risk_bound < names["without_labels"].risk_bound < 0.2
+    assert names["by_lightning"].risk_bound < 0.1 and names["on_text"].risk_bound < 0.5
+    assert "token embeddings from bert.embeddings.word_embeddings" in followed.printed[-1]

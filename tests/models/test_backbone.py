@@ -1,15 +1,23 @@
 import json
+import shutil
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 from helpers import SMALL, stored
+from PIL import Image
 from safetensors.torch import save_file
 
 import gradbound
-from gradbound.errors import ModelError
-from gradbound.models import pretrained
+from gradbound.cli.verify import main as verify
+from gradbound.errors import ModelError, StoreError
+from gradbound.models import pretrained, zero_shot
+from gradbound.models.backbone import features_kept_in, stored_features
+from gradbound.models.clip import ImageEncoder
+from gradbound.store.files import Artifact, load_artifact, save_artifact
 
 
 def published(folder, architecture):
@@ -84,3 +92,123 @@ def test_each_failure_names_its_cause(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ModelError, match="pip install timm"):
         pretrained((3, 8, 8), 2)
+
+
+@pytest.fixture(scope="module")
+def tiny_clip(tmp_path_factory):
+    """A CLIP in a folder, as open_clip publishes one, and the backbone's name for it."""
+    import open_clip
+
+    torch.manual_seed(0)
+    vision = {"image_size": 16, "layers": 1, "width": 32, "patch_size": 8, "head_width": 16}
+    text = {"context_length": 16, "width": 8, "heads": 2, "layers": 1}
+    sizes, folder = (
+        {"embed_dim": 12, "vision_cfg": vision, "text_cfg": text},
+        tmp_path_factory.mktemp("c"),
+    )
+    clip = open_clip.CLIP(**sizes).eval()
+    save_file(clip.state_dict(), folder / "open_clip_model.safetensors")
+    scaling = {"mean": [0.1, 0.2, 0.3], "std": [0.5, 0.25, 0.125]}
+    config = {"model_cfg": sizes, "preprocess_cfg": scaling}
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
+    return clip, f"local-dir:{folder}"
+
+
+@pytest.mark.parametrize("changes", [{}, {"class_gain": 6, "name_gain": 3}, {"width": 7}])
+def test_the_zero_shot_logits_are_those_of_clip_on_pillows_images(tiny_clip, changes):
+    import open_clip
+
+    clip, name = tiny_clip
+    classes, templates = [["cat", "kitten"], "dog", ["car", "van"]], ["a CLASS", "the CLASS."]
+    x = 0.25 + torch.rand(4, 3, 8, 8) / 2
+    planes = [Image.fromarray(p.numpy()).resize((16, 16), Image.BICUBIC) for p in x.flatten(0, 1)]
+    images = torch.tensor(np.stack(planes)).view(4, 3, 16, 16)
+    mean, std = torch.tensor([[0.1, 0.2, 0.3], [0.5, 0.25, 0.125]])[..., None, None]
+    rows = []
+    for names in (["cat", "kitten"], ["dog"], ["car", "van"]):
+        prompts = [template.replace("CLASS", name) for name in names for template in templates]
+        texts = clip.encode_text(open_clip.tokenize(prompts, 16), normalize=True).mean(0)
+        rows.append(texts / texts.norm())
+    embedded = clip.encode_image((images - mean) / std, normalize=True)
+    logits = clip.logit_scale.exp() * embedded @ torch.stack(rows).T
+    model = zero_shot((3, 8, 8), 3, classes, name, templates, **changes)
+    torch.testing.assert_close(model(x), logits - logits.mean(1, keepdim=True), atol=1e-4, rtol=0)
+    gains = torch.linalg.eigvalsh(model.embedding.stretch)
+    wanted = [1] * 8 + [changes.get("name_gain", 1)] * 2 + [changes.get("class_gain", 1)] * 2
+    assert (gains / gains[0]).tolist() == pytest.approx(wanted, abs=1e-3)
+
+
+def test_each_failure_of_the_zero_shot_model_names_its_cause(tiny_clip, tmp_path):
+    for classes in (None, ["cat"]):
+        with pytest.raises(ModelError, match=r"2 classes, and model\.classes"):
+            zero_shot((3, 8, 8), 2, classes, tiny_clip[1])
+    with pytest.raises(ModelError, match="must hold the word CLASS"):
+        zero_shot((3, 8, 8), 2, ["cat", "dog"], tiny_clip[1], ["a photo"])
+    shutil.copy(Path(tiny_clip[1].removeprefix("local-dir:"), "open_clip_config.json"), tmp_path)
+    with pytest.raises(ModelError, match=r"Cannot load.*open_clip_model\.safetensors"):
+        zero_shot((3, 8, 8), 2, ["cat", "dog"], f"local-dir:{tmp_path}")
+    (tmp_path / "open_clip_model.safetensors").touch()
+    config = {"model_cfg": {"text_cfg": {"hf_tokenizer_name": "other"}}}
+    (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match="not open_clip's own"):
+        zero_shot((3, 8, 8), 2, ["cat", "dog"], f"local-dir:{tmp_path}")
+
+
+def test_the_clip_recipes_share_their_features_and_are_verified(
+    tiny_clip, gradbound_cli, out, monkeypatch, capsys
+):
+    asked, images, computed = [], [], ImageEncoder._computed
+
+    def download(name, file, revision):
+        asked.append(revision)
+        return Path(tiny_clip[1].removeprefix("local-dir:"), file)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(
+        ImageEncoder, "_computed", lambda s, x: images.append(len(x)) or computed(s, x)
+    )
+    data = "dataset=gaussian_mixture", "dataset.train_size=1500", "dataset.test_size=100"
+    data += ("dataset.shape=[3,8,8]",)
+    short = "posterior.epochs=1", "posterior.prior_epochs=1", "posterior.candidates=2"
+    counts = []
+    for recipe in ("zero_shot", "clip"):
+        images.clear()
+        gradbound_cli(
+            f"experiment=certify_cifar10_{recipe}",
+            *data,
+            *short,
+            "model.templates=[CLASS]",
+            base=(),
+        )
+        counts.append(sum(images))
+    assert counts[0] > 1600 > 4 * counts[1]
+    assert {len(revision) for revision in asked} == {40}
+    first, second = stored(out, "certificate")
+    images.clear()
+    assert verify([str(first), *data]) == 0 and sum(images) > counts[1]
+    assert "features" not in capsys.readouterr().out.partition("Taken on trust")[2]
+    assert verify([str(second), *data, "--features", str(out / "features")]) == 0
+    assert "features" in capsys.readouterr().out.partition("Taken on trust")[2]
+
+
+def test_stored_features_are_those_of_each_image_and_backbone(tmp_path):
+    backbone = pretrained((3, 8, 8), 2, published(tmp_path, "test_resnet")[1], 32).features
+    x, folder = torch.rand(9, 3, 8, 8), tmp_path / "features"
+
+    def from_store(images):
+        with features_kept_in(folder), stored_features(backbone, []):
+            return backbone(images)
+
+    from_store(x[:6])
+    torch.testing.assert_close(from_store(x.flip(0)), backbone(x.flip(0)))
+    assert sorted(len(load_artifact(f).arrays["inputs"]) for f in folder.glob("*/*")) == [3, 6]
+
+    backbone.network.bn1.bias += 1
+    torch.testing.assert_close(from_store(x), backbone(x))
+    (path,) = (folder / backbone.fingerprint()).iterdir()
+    arrays = load_artifact(path).arrays
+    path.write_bytes(path.read_bytes()[:-1])
+    torch.testing.assert_close(from_store(x), backbone(x))
+    save_artifact(path, Artifact(arrays | {"features": -arrays["features"]}))
+    with pytest.raises(StoreError, match="not those that the backbone gives"):
+        from_store(x)

@@ -24,7 +24,8 @@ USUAL_SIZES = {
     "mobilenet": 3_217_226,
     "efficientnet_b0": 3_599_686,
 }
-NAMES = sorted({path.stem for path in (ROOT / "conf/model").glob("*.yaml")} - {"custom"})
+FILES = (ROOT / "conf/model").glob("*.yaml")
+NAMES = sorted({path.stem for path in FILES} - {"custom", "zero_shot_cifar10"})
 
 
 def spec(name, **changes):
@@ -43,8 +44,8 @@ def test_usual_sizes(name, usual):
     assert found == (pytest.approx(usual, rel=0.001) if name == "efficientnet_b0" else usual)
 
 
-# `pretrained` would download its weights. test_backbone.py gives it a folder.
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "pretrained"])
+# These would download their weights. test_backbone.py gives them a folder.
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"pretrained", "zero_shot"}))
 @pytest.mark.parametrize(("shape", "classes"), [((3, 32, 32), 100), ((1, 28, 28), 10)])
 def test_every_model_runs_forwards_and_backwards(name, shape, classes):
     model, x = spec(name, width=4).build(shape, classes), torch.rand(4, *shape, requires_grad=True)
@@ -129,3 +130,15 @@ def test_the_size_check_draws_no_random_number():
     found = spec("mlp", width=11).build((7,), 3)
     torch.manual_seed(0)
     torch.testing.assert_close(found.state_dict(), models.mlp((7,), 3, width=11).state_dict())
+
+
+def test_a_mirrored_convnet_averages_its_predictions_but_trains_on_single_images():
+    plain, both = (
+        models.convnet((3, 16, 20), 4, [5], 3, pooled=True, mirror=m) for m in (False, True)
+    )
+    for theirs, own in zip(plain.parameters(), both.parameters(), strict=True):
+        own.data = theirs.data
+    x = torch.rand(3, 3, 16, 20)
+    torch.testing.assert_close(plain(x), plain[-1](plain[:3](x).amax((2, 3))))
+    torch.testing.assert_close(both.train()(x), plain(x))
+    torch.testing.assert_close(both.eval()(x), (plain(x) + plain(x.flip(3))) / 2)

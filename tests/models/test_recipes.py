@@ -4,6 +4,7 @@ import re
 import pytest
 from helpers import ROOT
 
+import gradbound
 from gradbound.bounds.binary_kl import binary_kl
 from gradbound.bounds.risk import rounded_up
 from gradbound.cli.verify import main as verify
@@ -20,6 +21,8 @@ LEARNT = ("posterior.prior_epochs=1", "model.channels=[4]")
         ("mnist_scattering", "[1,8,8]", ("model.deskew=false",)),
         ("cifar10_scattering", "[3,8,8]", ("model.bands=1",)),
         ("cifar10_network", "[3,8,8]", LEARNT),
+        ("cifar10_pixels", "[3,8,8]", ("posterior.prior_epochs=1", "model.channels=[4,4]")),
+        ("mnist_pixels", "[1,8,8]", LEARNT),
         ("mnist_checkpoint", "[1,8,8]", (*LEARNT, "train.epochs=1")),
     ],
 )
@@ -39,14 +42,26 @@ def test_the_manuals_table_is_the_references():
     runs = (json.loads(file.read_text())["record"] for file in files)
     stored = {run["labels"]["experiment"]: run["rows"] for run in runs}
     lines = (ROOT / "docs/records.md").read_text().replace("*", "").splitlines()
-    table = [cells for line in lines if len(cells := line.strip("| ").split(" | ")) == 7][2:]
-    assert len(table) == 5
+    table = [cells for line in lines if len(cells := line.strip("| ").split(" | ")) == 7]
+    table = [cells for cells in table if cells[0] not in ("`<name>`", "---")]
+    assert len(table) == 7
     for name, _, bound, published, spare, error, _ in table:
         ours = stored["certify_" + name.strip("`")][0]
         assert bound == rounded_up(ours["value"])
         assert (float(error), ours["confidence"]) == pytest.approx((ours["held_out"], 0.965))
-        best = float(published.split()[0])
-        assert (spare == "none") == (best < ours["value"])
-        if spare != "none" and ours["bound"] == "disintegrated_kl":
-            nats = [ours["m"] * binary_kl(ours["empirical"], p) for p in (best, ours["value"])]
+        if name.strip("`").endswith(("pixels", "clip", "zero_shot")):
+            assert ours["choices"] == (2**33 if spare == "2³³" else int(spare))
+        elif ours["bound"] == "disintegrated_kl":
+            both = float(published.split()[0]), ours["value"]
+            nats = [ours["m"] * binary_kl(ours["empirical"], p) for p in both]
             assert spare == f"{int(nats[0] - nats[1]):,}"
+
+
+def test_what_the_manual_says_of_the_routes_is_the_references():
+    rows = gradbound.load_results(ROOT / "outputs/reference").query("experiment == 'label_budget'")
+    bounds = rows.pivot(index=["dataset", "labels", "seed"], columns="route", values="value")
+    assert len(bounds) == 60
+    assert (bounds[["pac_bayes", "learnt_prior"]].min(axis=1) > bounds.tightest).all()
+    means = bounds.groupby(["dataset", "labels"]).mean()
+    assert (means.tightest < 1.06 * means.drop(columns="tightest").min(axis=1)).all()
+    assert round((means.pac_bayes / means.hold_out).min(), 2) == 1.24

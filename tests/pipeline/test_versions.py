@@ -32,7 +32,10 @@ COMMANDS = (
     ("posterior=gradient", "posterior.centre=initialisation", *SHORT),
     ("experiment=certify", "posterior.prior=learnt", "posterior.prior_epochs=1", *SHORT),
 )
-LATER_COMMANDS = (("posterior=checkpoint", *SHORT),)
+LATER_COMMANDS = (
+    ("posterior=checkpoint", *SHORT),
+    ("posterior=label_budget", "posterior.labels=100", "posterior.prior_epochs=1", *SHORT),
+)
 VERSION_2 = ROOT / "tests/fixtures/version_2"
 SIZES = {"shape": [1, 4, 4], "classes": 3, "train_size": 200, "test_size": 90}
 DATA = ("dataset=gaussian_mixture", *(f"dataset.{key}={size}" for key, size in SIZES.items()))
@@ -57,9 +60,10 @@ KNOWN_VALUES = {
     ("prior", 1): ("theorem_3_6", "mean_s", 0.00393084),
     ("isotropic", 1): ("theorem_3_6", "empirical", 2.24674),
     ("dziugaite_roy", 2): ("dziugaite_roy", "kl", 1467.31),
-    ("gradient", 1): ("posterior_gradient", "value", 2.48106),
+    ("gradient", 2): ("posterior_gradient", "value", 2.47119),
     ("certificate", 2): ("pac_bayes_kl", "kl", 1.61949),
     ("checkpoint", 1): ("checkpoint", "empirical", 0.9365),
+    ("label_budget", 1): ("pac_bayes_at_100", "kl", 2.30377),
 }
 
 
