@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from gradbound.fast.batchnorm import normalise
 from gradbound.fast.fusion import fuse
 from gradbound.fast.plain import hide_the_layout, is_plain
+from gradbound.fast.trunk import with_trunk
 from gradbound.fast.winograd import convolve
-from gradbound.models.resnet import Block, Projection
+from gradbound.models.resnet import Projection
 
 # Weights times examples. Each shape of layer takes about a second to compile.
 WORK_THAT_REPAYS_COMPILING = 10**9
@@ -49,18 +50,6 @@ class Normalisation(nn.Module):
         return normalise(self.layer, x, relu=self.relu)
 
 
-class Residual(nn.Module):
-    """This runs a `Block`, whose last BatchNorm also adds the shortcut and applies the ReLU."""
-
-    def __init__(self, block: Any) -> None:
-        super().__init__()
-        self.body, self.last, self.shortcut = block.body[:-1], block.body[-1].layer, block.shortcut
-
-    def forward(self, x: Tensor) -> Tensor:
-        residual = None if self.shortcut is None else self.shortcut(x)
-        return normalise(self.last, self.body(x), residual, relu=True)
-
-
 def _gains(conv: nn.Conv2d) -> bool:
     """A plain 1×1 convolution is one matrix product already."""
     return is_plain(conv, Projection) or (
@@ -85,15 +74,14 @@ def _with_kernels(module: Any) -> nn.Module:
         return Normalisation(module)
     if type(module).__name__ not in CONTAINERS:
         return module
-    replica: Any = copy.copy(fuse(module, "weights", any_layout=True))
+    replica: Any = copy.copy(with_trunk(fuse(module, "weights", any_layout=True)))
     replica._modules = {
         name: None if child is None else _with_kernels(child)
         for name, child in replica._modules.items()
     }
     if type(module).__name__ in CHAINS:
         _absorb_relus(replica._modules)
-    ends_in_norm = isinstance(module, Block) and isinstance(replica.body[-1], Normalisation)
-    return Residual(replica) if ends_in_norm else replica
+    return replica
 
 
 def repays_compiling(model: nn.Module, examples: int) -> bool:

@@ -68,7 +68,8 @@ def compile_kernel(name: str, **constants: object) -> ctypes.CDLL | None:
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
     command = [*compiler, *(f"-D{key}={value}" for key, value in constants.items())]
     try:
-        key = f"{name}-{digest([_checksum(source.read_bytes()), command, _target(*compiler)])[:24]}"
+        code = b"".join(path.read_bytes() for path in (source, *sorted(SOURCES.glob("*.h"))))
+        key = f"{name}-{digest([_checksum(code), command, _target(*compiler)])[:24]}"
         return _cached(key) or _compile([*command, str(source)], key)
     except (OSError, subprocess.CalledProcessError) as error:
         log.debug("The %s kernel is not available: %s", name, getattr(error, "stderr", error))

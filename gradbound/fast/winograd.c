@@ -3,13 +3,16 @@
  * Each TILE x TILE patch of the output is A'[(G w G') * (B' x B)]A, where * multiplies point by
  * point and sums over the input channels: one matrix product for each of POINTS x POINTS points.
  * The backward pass applies the same maps, transposed. With POOL, ReLU and 2x2 max-pooling follow.
+ * Without it, the output's mean and variance in each channel can be taken on the way.
  *
  * winograd.py defines the matrices and all sizes, so zeros fold away and sums stay in registers.
  */
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef double doubles __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
 typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
 typedef int8_t bytes __attribute__((vector_size(LANES)));
@@ -17,6 +20,8 @@ typedef int8_t bytes __attribute__((vector_size(LANES)));
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
+#define SIMD _Pragma("omp simd simdlen(16)")
+#define EACH(index, count) for (int index = 0; index < (count); index++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
@@ -26,7 +31,7 @@ typedef int8_t bytes __attribute__((vector_size(LANES)));
 enum {
     IN = CEIL(CIN, LANES), OUT = CEIL(COUT, LANES),         /* vectors in a pixel */
     OUT_SIDE = ((SIDE + 2 * PAD - SIZE) / STRIDE + 1) >> POOL,
-    OUT_TILE = TILE >> POOL,
+    OUT_TILE = TILE >> POOL, OUT_IMAGE = OUT_SIDE * OUT_SIDE * COUT,
     ACROSS = CEIL(OUT_SIDE, OUT_TILE), TILES = ACROSS * ACROSS, /* tiles in an image */
     SPAN = (TILE - 1) * STRIDE + SIZE,                      /* input pixels across a tile */
     WIDE = MAX((ACROSS - 1) * TILE * STRIDE + SPAN, SIDE + PAD),
@@ -37,11 +42,14 @@ enum {
     ALL = POINTS * POINTS, WEIGHTS = ALL * WEIGHT_POINT,
 };
 
+#include "activation.h"
+
 static const float B[POINTS][SPAN] = INPUT_MATRIX, G[POINTS][SIZE] = WEIGHT_MATRIX,
                    A[POINTS][TILE] = OUTPUT_MATRIX;
 
 /* What one thread works in. It takes BLOCK tiles at a time. */
 typedef struct {
+    doubles sums[2 * MAX(IN, OUT)];
     vec image[PADDED], dimage[PADDED], inputs[ALL * IN_POINT], outputs[ALL * OUT_POINT];
 } Scratch;
 
@@ -151,25 +159,36 @@ static void transform_weights(int depth, int vectors, const vec *taps, vec *weig
                           weights + in_panels(depth, vectors, k, v), WEIGHT_POINT);
 }
 
-INLINE int padded_pixel(int pixel) { return (pixel / SIDE + PAD) * PITCH + (pixel % SIDE + PAD) * IN; }
+INLINE float *padded_row(vec *image, int row) { return (float *)(image + (row + PAD) * PITCH + PAD * IN); }
 INLINE int tile_start(int tile) { return TILE * STRIDE * (tile / ACROSS * PITCH + tile % ACROSS * IN); }
 
-/* Asks for the part of a tensor that a later tile needs. The hardware does not foresee tiles. */
-INLINE void prefetch(const float *tensor, int64_t tile, int image_floats, int tiles_ahead) {
-    const int share = CEIL(image_floats, TILES);
-    tile += tiles_ahead;
-    uintptr_t at = (uintptr_t)tensor + 4 * (tile / TILES * image_floats + tile % TILES * share);
-    if (share <= 4096) for (int i = 0; i < 4 * share; i += 64) __builtin_prefetch((const void *)(at + i));
+/* The input's row at which row `down` of the tiles starts, `offset` further on. */
+INLINE int row_at(int down, int offset) {
+    return down == ACROSS ? SIDE : down ? MIN(down * TILE * STRIDE + offset - PAD, SIDE) : 0;
 }
 
-static void transform_inputs(const float *x, int64_t start, int tiles, Scratch *own) {
+/* Asks for the part of a tensor that the next block needs, a little at each point, while the
+ * products keep the processor busy. The hardware does not foresee tiles. */
+INLINE void prefetch(const float *tensor, int image_floats, int64_t start, int point) {
+    const int share = CEIL(image_floats, TILES), lines = CEIL(BLOCK * share, 16 * ALL);
+    if (!tensor || BLOCK * share > 16384) return; /* more would push the weights out of the cache */
+    uintptr_t at = (uintptr_t)tensor + 4 * (start / TILES * image_floats + start % TILES * share);
+    UNROLL EACH(line, lines) __builtin_prefetch((const void *)(at + 64 * (point * lines + line)));
+}
+
+INLINE void prefetch_input(const Input *in, int64_t start, int point) {
+    const int64_t next = start + BLOCK + ACROSS + ACROSS / 4;
+    prefetch(in->x, SIDE * ROW, next, point), prefetch(in->residual, SIDE * ROW, next, point);
+    prefetch(in->shortcut, SHORT_SIDE * SHORT_SIDE * CIN, next, point);
+    prefetch(in->dshortcut, SHORT_SIDE * SHORT_SIDE * CIN, start, point);
+    prefetch(in->dx, SIDE * ROW, start, point), prefetch(in->dresidual, SIDE * ROW, start, point);
+}
+
+static void transform_inputs(const Input *in, int64_t start, int tiles, Scratch *own) {
     for (int t = 0; t < tiles; t++) {
-        int tile = (start + t) % TILES;
-        const float *image = x + (start + t) / TILES * SIDE * SIDE * CIN;
-        for (int row = 0; row < SIDE && tile == 0; row++)
-            for (int column = 0; column < SIDE; column++, image += CIN)
-                memcpy(own->image + padded_pixel(row * SIDE) + column * IN, image, CIN * sizeof(float));
-        prefetch(x, start + t, SIDE * SIDE * CIN, TILES);
+        const int tile = (start + t) % TILES, down = tile / ACROSS, overlap = SPAN - TILE * STRIDE;
+        for (int row = row_at(down, overlap); row < row_at(down + 1, overlap) && tile % ACROSS == 0; row++)
+            read_row(in, (start + t) / TILES * SIDE + row, padded_row(own->image, row));
         for (int v = 0; v < IN; v++)
             to_points(*B, SPAN, own->image + tile_start(tile) + v, PITCH, IN,
                       own->inputs + t * IN_ROW + v, IN_POINT);
@@ -193,10 +212,18 @@ INLINE int corner_of(int row, int column, int corner) {
     return (2 * row + corner / 2) * TILE + 2 * column + corner % 2;
 }
 
-static void write_tile(int64_t tile, const vec *outputs, const vec *bias, float *y, bytes *winners) {
-    prefetch(y, tile, OUT_SIDE * OUT_SIDE * COUT, 2 * ACROSS);
+/* Adds to the sums of the values and their squares, given those of the values less `centre`. */
+INLINE void add_sums(doubles *sums, double count, vec centre, vec first, vec second) {
+    doubles c = __builtin_convertvector(centre, doubles), sum = __builtin_convertvector(first, doubles);
+    sums[0] += sum + count * c;
+    sums[OUT] += __builtin_convertvector(second, doubles) + c * (2 * sum + count * c);
+}
+
+static void write_tile(int64_t tile, const vec *outputs, const vec *bias, float *y, bytes *winners,
+                       doubles *sums) {
     ROLLED for (int v = 0; v < OUT; v++) {
-        vec patch[TILE * TILE];
+        vec patch[TILE * TILE], first = {0}, second = {0};
+        int count = 0;
         from_points(*A, TILE, outputs + v, OUT_POINT, patch, TILE, 1, 0);
         UNROLL for (int i = 0; i < OUT_TILE * OUT_TILE; i++) {
             int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE);
@@ -212,26 +239,41 @@ static void write_tile(int64_t tile, const vec *outputs, const vec *bias, float 
             }
             winners[pixel * OUT + v] = __builtin_convertvector(__builtin_convertvector(winner, shorts), bytes);
 #else
-            vec value = patch[i] + bias[v];
+            /* Centred on one of its values, a tile's variance does not drown in a large mean. */
+            vec value = patch[i] + bias[v], centred = patch[i] - patch[0];
+            count++, first += centred, second += centred * centred;
 #endif
             copy_channels(y + pixel * COUT + v * LANES, &value, v);
         }
+        if (!POOL && sums) add_sums(sums + v, count, patch[0] + bias[v], first, second);
     }
 }
 
-/* `end` is the end of dy: short vectors are read whole, which is faster, except there. */
-static void read_tile(int64_t tile, const float *dy, const float *end, const bytes *winners,
-                      vec *doutputs, vec *dbias) {
-    prefetch(dy, tile, OUT_SIDE * OUT_SIDE * COUT, 2 * ACROSS);
+/* The gradient by the output. That by its moments adds offset + slope (y - mean), if y is given. */
+typedef struct {
+    const float *dy, *y;
+    int64_t floats;
+    vec mean[OUT], offset[OUT], slope[OUT];
+} Output;
+
+/* Short vectors are read whole, which is faster, except at the tensor's end. */
+INLINE vec load(const float *tensor, int64_t at, int64_t floats) {
+    vec value = {0};
+    if (COUT % LANES == 0 || floats - at >= LANES) return *(const vec *)(tensor + at);
+    EACH(c, floats - at) value[c] = tensor[at + c];
+    return value;
+}
+
+INLINE void read_tile(int64_t tile, const Output *out, int has_y, const bytes *winners, vec *doutputs,
+                      vec *dbias) {
     ROLLED for (int v = 0; v < OUT; v++) {
         vec patch[TILE * TILE], total = {0};
         UNROLL for (int i = 0; i < OUT_TILE * OUT_TILE; i++) {
-            int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE);
+            int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE), at = pixel * COUT + v * LANES;
             int inside = OUT_SIDE % OUT_TILE == 0 || pixel >= 0;
-            const float *from = dy + (inside ? pixel * COUT + v * LANES : 0);
-            vec value = {0};
-            if (inside && (COUT % LANES == 0 || end - from >= LANES)) value = *(const vec *)from;
-            else if (inside) for (int c = 0; c < end - from; c++) value[c] = from[c];
+            vec value = inside ? load(out->dy, at, out->floats) : (vec){0};
+            if (has_y && inside)
+                value += out->offset[v] + out->slope[v] * (load(out->y, at, out->floats) - out->mean[v]);
 #if POOL
             bytes packed = inside ? winners[pixel * OUT + v] : (bytes){0};
             mask winner = __builtin_convertvector(__builtin_convertvector(packed, shorts), mask);
@@ -247,19 +289,21 @@ static void read_tile(int64_t tile, const float *dy, const float *end, const byt
     }
 }
 
-static void add_input_gradients(float *dx, int64_t start, int tiles, Scratch *own) {
+static void add_input_gradients(const Input *in, int64_t start, int tiles, Scratch *own) {
     for (int t = 0; t < tiles; t++) {
-        int tile = (start + t) % TILES;
-        prefetch(dx, start + t, SIDE * SIDE * CIN, TILES / 2);
-        if (tile == 0) memset(own->dimage, 0, sizeof own->dimage);
+        const int tile = (start + t) % TILES, down = tile / ACROSS;
         for (int v = 0; v < IN; v++)
             from_points(*B, SPAN, own->inputs + t * IN_ROW + v, IN_POINT,
                         own->dimage + tile_start(tile) + v, PITCH, IN, 1);
-        float *image = dx + (start + t) / TILES * SIDE * SIDE * CIN;
-        for (int row = 0; row < SIDE && tile == TILES - 1; row++)
-            for (int column = 0; column < SIDE; column++, image += CIN)
-                memcpy(image, own->dimage + padded_pixel(row * SIDE) + column * IN, CIN * sizeof(float));
+        for (int row = row_at(down, 0); row < row_at(down + 1, 0) && tile % ACROSS == ACROSS - 1; row++)
+            write_row(in, (start + t) / TILES * SIDE + row, padded_row(own->dimage, row), (double *)own->sums);
     }
+}
+
+static double over_slices(const Scratch *scratch, int slices, int index) {
+    double sum = 0;
+    EACH(slice, slices) sum += ((const double *)scratch[slice].sums)[index];
+    return sum;
 }
 
 /* Each of `slices` threads takes a run of whole images. */
@@ -268,27 +312,37 @@ INLINE int64_t first_tile(int images, int slices, int slice) {
 }
 
 #if !BACKWARD
-/* taps: [SIZE][SIZE][CIN][OUT]. `weights` is room for their transform. */
-void forward(int images, int slices, const float *x, const vec *taps, const vec *bias,
-             vec *weights, Scratch *scratch, float *y, bytes *winners) {
+/* taps: [SIZE][SIZE][CIN][OUT]. `weights` is room for their transform. moments: [2][COUT], or null. */
+void forward(int images, int slices, const float *x, const float *affine, const float *residual,
+             const vec *taps, const vec *bias, vec *weights, Scratch *scratch, float *y,
+             bytes *winners, float *moments, float *shortcut) {
+    const Input in = {x, affine, residual, shortcut};
 #pragma omp parallel
     {
         transform_weights(CIN, OUT, taps, weights);
 #pragma omp for nowait
         for (int slice = 0; slice < slices; slice++) {
             Scratch *own = scratch + slice;
-            memset(own->image, 0, sizeof own->image);
+            memset(own, 0, offsetof(Scratch, dimage));
             int64_t end = first_tile(images, slices, slice + 1);
             for (int64_t start = first_tile(images, slices, slice); start < end; start += BLOCK) {
                 int tiles = MIN(BLOCK, end - start);
-                transform_inputs(x, start, tiles, own);
-                ROLLED for (int p = 0; p < ALL; p++)
+                transform_inputs(&in, start, tiles, own);
+                ROLLED for (int p = 0; p < ALL; p++) {
+                    prefetch_input(&in, start, p), prefetch(y, OUT_IMAGE, start + ACROSS - 1, p);
                     multiply(tiles, CIN, OUT, own->inputs + p * IN_POINT, IN_ROW,
                              weights + p * WEIGHT_POINT, own->outputs + p * OUT_POINT, OUT_ROW);
+                }
                 for (int t = 0; t < tiles; t++)
-                    write_tile(start + t, own->outputs + t * OUT_ROW, bias, y, winners);
+                    write_tile(start + t, own->outputs + t * OUT_ROW, bias, y, winners, moments ? own->sums : 0);
             }
         }
+    }
+    const double count = (double)images * OUT_SIDE * OUT_SIDE;
+    if (moments) EACH(c, COUT) {
+        double mean = over_slices(scratch, slices, c) / count;
+        double variance = over_slices(scratch, slices, OUT * LANES + c) / count - mean * mean;
+        moments[c] = mean, moments[COUT + c] = variance < 0 ? 0 : variance;
     }
 }
 #else
@@ -306,10 +360,19 @@ static void gather_weight_gradient(int slices, vec *dweights, vec *dtaps) {
 }
 
 /* taps: [SIZE][SIZE][COUT][IN]. dbias: [slices][OUT]. dx and dtaps are null if not wanted. */
-void backward(int images, int slices, const float *x, const vec *taps, const float *dy,
-              const bytes *winners, vec *weights, vec *dweights, Scratch *scratch, float *dx,
+void backward(int images, int slices, const float *x, const float *affine, const float *residual,
+              const vec *taps, const float *y, const bytes *winners, const float *moments,
+              const float *dy, const float *dmoments, const float *dshortcut, vec *weights,
+              vec *dweights, Scratch *scratch, float *dx, float *daffine, float *dresidual,
               vec *dtaps, vec *dbias) {
-    const float *dy_end = dy + (int64_t)images * OUT_SIDE * OUT_SIDE * COUT;
+    const Input in = {x, affine, residual, 0, dshortcut, dx, dresidual};
+    const double count = (double)images * OUT_SIDE * OUT_SIDE;
+    Output out = {dy, y, (int64_t)images * OUT_IMAGE};
+    if (y) EACH(c, COUT) {
+        out.mean[c / LANES][c % LANES] = moments[c];
+        out.offset[c / LANES][c % LANES] = dmoments[c] / count;
+        out.slope[c / LANES][c % LANES] = 2 * dmoments[COUT + c] / count;
+    }
 #pragma omp parallel
     {
         if (dx) transform_weights(COUT, IN, taps, weights);
@@ -317,26 +380,35 @@ void backward(int images, int slices, const float *x, const vec *taps, const flo
         for (int64_t slice = 0; slice < slices; slice++) {
             Scratch *own = scratch + slice;
             vec total[OUT] = {{0}};
-            memset(own->image, 0, sizeof own->image);
+            memset(own, 0, offsetof(Scratch, inputs));
             int64_t begin = first_tile(images, slices, slice), end = first_tile(images, slices, slice + 1);
             for (int64_t start = begin; start < end; start += BLOCK) {
                 int tiles = MIN(BLOCK, end - start);
-                if (dtaps) transform_inputs(x, start, tiles, own);
+                if (dtaps) transform_inputs(&in, start, tiles, own);
                 for (int t = 0; t < tiles; t++)
-                    read_tile(start + t, dy, dy_end, winners, own->outputs + t * OUT_ROW, total);
+                    if (!POOL && y) read_tile(start + t, &out, 1, winners, own->outputs + t * OUT_ROW, total);
+                    else read_tile(start + t, &out, 0, winners, own->outputs + t * OUT_ROW, total);
                 ROLLED for (int p = 0; p < ALL; p++) {
                     vec *inputs = own->inputs + p * IN_POINT, *doutputs = own->outputs + p * OUT_POINT;
+                    const int64_t next = start + BLOCK + ACROSS - 1;
+                    prefetch_input(&in, start, p);
                     if (dtaps)
                         EACH_PANEL(OUT, add_panel(tiles, width, (const float *)inputs, doutputs + first,
                             dweights + slice * WEIGHTS + p * WEIGHT_POINT + first * CIN, start > begin));
+                    prefetch(dy, OUT_IMAGE, next, p), prefetch(y, OUT_IMAGE, next, p);
                     if (dx) multiply(tiles, COUT, IN, doutputs, OUT_ROW, weights + p * WEIGHT_POINT,
                                      inputs, IN_ROW);
                 }
-                if (dx) add_input_gradients(dx, start, tiles, own);
+                if (dx) add_input_gradients(&in, start, tiles, own);
             }
             memcpy(dbias + slice * OUT, total, sizeof total);
         }
         if (dtaps) gather_weight_gradient(slices, dweights, dtaps);
+    }
+    if (daffine) EACH(c, CIN) {
+        double sum = over_slices(scratch, slices, c);
+        daffine[c] = -affine[CIN + c] * sum, daffine[2 * CIN + c] = sum;
+        daffine[CIN + c] = over_slices(scratch, slices, CIN + c);
     }
 }
 #endif

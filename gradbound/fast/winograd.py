@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ NODES = (0.0, 1.0, -1.0, 2.0, -2.0)
 # Each thread keeps its own padded image and its own gradient of the transformed weights.
 MAX_IMAGE_FLOATS, MAX_CHANNEL_PAIRS = 2**23, 2**19
 Matrices = tuple[np.ndarray, np.ndarray, np.ndarray]
+Activating = Callable[
+    [Tensor | None, Tensor | None, tuple[bool, bool]], tuple[Tensor, Tensor | None, Tensor | None]
+]
 
 
 def _toom_cook(tile: int, size: int) -> Matrices:
@@ -119,42 +123,87 @@ def _suits(shape: Shape, images: int) -> bool:
     )
 
 
+def _images(like: Tensor, channels: int, side: int) -> Tensor:
+    size = len(like), channels, side, side
+    return torch.empty(
+        size, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )
+
+
+def _dense(images: Tensor | None) -> Tensor | None:
+    return None if images is None else channels_last(images)
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, shape: Shape, kernel: ctypes.CDLL
-    ) -> Tensor:
-        x, slices, side = channels_last(x), _slices(len(x)), shape.output_side
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        affine: Tensor | None,
+        residual: Tensor | None,
+        shape: Shape,
+        kernel: ctypes.CDLL,
+        wanted: tuple[bool, bool],
+    ) -> tuple[Tensor | None, ...]:
+        x, residual, slices = channels_last(x), _dense(residual), _slices(len(x))
         taps, bias = whole_vectors(weight.permute(2, 3, 1, 0), LANES), whole_vectors(bias, LANES)
-        size = len(x), len(weight), side, side
-        y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        winners = x.new_empty(len(x), side, side, len(bias) * shape.pool, dtype=torch.int8)
+        y, short_side = _images(x, len(weight), shape.output_side), -(-shape.side // shape.stride)
+        winners = x.new_empty(len(x), *y.shape[2:], len(bias) * shape.pool, dtype=torch.int8)
+        moments = x.new_empty(2, len(weight)) if wanted[0] else None
+        shortcut = _images(x, shape.channels_in, short_side) if wanted[1] else None
         room = x.new_empty(kernel.weight_floats()), x.new_empty(slices, kernel.scratch_floats())
-        call(kernel.forward, len(x), slices, x, taps, bias, *room, y, winners)
-        ctx.save_for_backward(x, weight, winners)
+        given = x, affine, residual, taps, bias
+        call(kernel.forward, len(x), slices, *given, *room, y, winners, moments, shortcut)
+        ctx.save_for_backward(
+            weight, x, affine, residual, y if wanted[0] else None, winners, moments
+        )
         ctx.shape = shape
-        return y
+        return y, moments, shortcut
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, winners = ctx.saved_tensors
+    def backward(
+        ctx: Any, dy: Tensor, dmoments: Tensor | None, dshortcut: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        weight, x, affine, residual, *outputs = ctx.saved_tensors
         kernel: Any = compiled_kernel(ctx.shape, ctx.shape.best_tile, backward=True)
         slices, channels = _slices(len(x)), len(weight)
         dbias = x.new_empty(slices, channels + -channels % LANES)
         taps = weights = dx = dweights = dtaps = dweight = None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] or affine is not None:
             taps = whole_vectors(weight.permute(2, 3, 0, 1), LANES)
             weights, dx = x.new_empty(kernel.weight_floats()), torch.empty_like(x)
         if ctx.needs_input_grad[1]:
             dweights = x.new_empty(slices, kernel.weight_floats())
             dtaps = x.new_empty(*weight.shape[2:], weight.shape[1], dbias.shape[1])
             dweight = dtaps[..., :channels].permute(3, 2, 0, 1)
+        more = [
+            None if tensor is None else torch.empty_like(tensor) for tensor in (affine, residual)
+        ]
+        dmoments = None if dmoments is None else dmoments.contiguous()
         room = weights, dweights, x.new_empty(slices, kernel.scratch_floats())
-        given = x, taps, channels_last(dy), winners
-        call(kernel.backward, len(x), slices, *given, *room, dx, dtaps, dbias)
+        given = x, affine, residual, taps, *outputs, channels_last(dy), dmoments, _dense(dshortcut)
+        call(kernel.backward, len(x), slices, *given, *room, dx, *more, dtaps, dbias)
         dbias = dbias[:, :channels].sum(0) if ctx.needs_input_grad[2] else None
-        return dx, dweight, dbias, None, None
+        return dx, dweight, dbias, *more, None, None, None
+
+
+def _shape(x: Tensor, weight: Tensor, stride: int, padding: int, pool: bool) -> Shape:
+    channels_out, channels_in, size, _ = weight.shape
+    return Shape(channels_in, channels_out, size, stride, padding, x.shape[-1], pool)
+
+
+def _kernel(x: Tensor, weight: Tensor, shape: Shape, tile: int) -> ctypes.CDLL | None:
+    applies = (
+        on_cpu_in_float32(x, weight)
+        and x.shape[1:] == (shape.channels_in, shape.side, shape.side)
+        and (*weight.shape[2:], shape.pool) in ((3, 3, False), (3, 3, True), (1, 1, False))
+        and min(len(x), shape.output_side) > 0
+        and _suits(shape, len(x))
+    )
+    return compiled_kernel(shape, tile, backward=False) if applies else None
 
 
 def convolve(
@@ -171,19 +220,27 @@ def convolve(
     Over a flat patch of an image, the pixels of a pooling window tie, and which of them wins
     changes the input gradient. `exact_ties` takes tiles of 2×2, whose rounding keeps such ties.
     """
-    side, (channels_out, channels_in, size, columns) = x.shape[-1], weight.shape
-    shape = Shape(channels_in, channels_out, size, stride, padding, side, pool)
-    applies = (
-        on_cpu_in_float32(x, weight, bias)
-        and x.shape[1:] == (channels_in, side, side)
-        and (size, columns, pool) in ((3, 3, False), (3, 3, True), (1, 1, False))
-        and min(len(x), shape.output_side) > 0
-        and _suits(shape, len(x))
-    )
-    tile = 2 if exact_ties else shape.best_tile
-    kernel = compiled_kernel(shape, tile, backward=False) if applies else None
-    if kernel is None:
+    shape = _shape(x, weight, stride, padding, pool)
+    kernel = _kernel(x, weight, shape, 2 if exact_ties else shape.best_tile)
+    if kernel is None or not on_cpu_in_float32(bias):
         return None
     note("winograd")
-    bias = weight.new_zeros(channels_out) if bias is None else bias
-    return _Convolution.apply(x, weight, bias, shape, kernel)
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    return _Convolution.apply(x, weight, bias, None, None, shape, kernel, (False, False))[0]
+
+
+def activating_convolution(x: Tensor, weight: Tensor, stride: int) -> Activating | None:
+    """Prepare a 3×3 convolution of relu((x − centre)·scale + shift + residual), padded by 1.
+
+    The function takes centre, scale and shift stacked, or None to convolve x itself; the residual,
+    or None; and whether each of two more results is wanted. These are the mean and the biased
+    variance of each channel, stacked, and the activation at every `stride`-th row and column.
+    """
+    shape = _shape(x, weight, stride, 1, pool=False)
+    if (kernel := _kernel(x, weight, shape, shape.best_tile)) is None:
+        return None
+    note("winograd")
+    bias = weight.new_zeros(len(weight))
+    return lambda affine, residual, wanted: _Convolution.apply(
+        x, weight, bias, affine, residual, shape, kernel, wanted
+    )
