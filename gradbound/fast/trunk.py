@@ -63,7 +63,7 @@ class _Pending:
         return torch.stack([mean, norm.weight * (variance + norm.eps).rsqrt(), norm.bias])
 
     def convolved(self, conv: Any, norm: nn.Module, keep: bool) -> tuple["_Pending", Tensor | None]:
-        """Apply `conv`, and leave `norm` pending. With `keep`, also return what a shortcut takes."""
+        """Apply `conv`, and leave `norm` pending. With `keep`, also return a shortcut's input."""
         stride = conv.stride[0]
         fused = activating_convolution(self.x, conv.weight, stride)
         if fused is None or self.x[:, 0].numel() == 1:
@@ -76,11 +76,10 @@ class _Pending:
 
 
 def _shortcut(layers: Any, kept: Tensor | None) -> Tensor | None:
-    """A projection of the pixels that its stride has kept is one matrix product."""
+    """`kept` has only the pixels that a projection's stride would take."""
     if kept is None or isinstance(layers, nn.Identity):
         return kept
-    projected = functional.linear(kept.permute(0, 2, 3, 1), layers[0].weight.flatten(1))
-    return _normalised(layers[1], projected.permute(0, 3, 1, 2).to(kept.dtype))
+    return _normalised(layers[1], functional.conv2d(kept, layers[0].weight).to(kept.dtype))
 
 
 class Trunk(nn.Module):

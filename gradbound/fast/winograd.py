@@ -78,7 +78,7 @@ class Shape:
     @property
     def block(self) -> int:
         """Wide layers take more tiles at once, because their weights do not stay in the cache."""
-        return 12 * min(6, 1 + min(self.channels_in, self.channels_out) // 20)
+        return 12 * min(6, 1 + min(self.channels_in, self.channels_out) // 36)
 
 
 def _c_array(matrix: np.ndarray) -> str:
