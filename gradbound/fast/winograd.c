@@ -42,8 +42,6 @@ enum {
     ALL = POINTS * POINTS, WEIGHTS = ALL * WEIGHT_POINT,
 };
 
-#include "activation.h"
-
 static const float B[POINTS][SPAN] = INPUT_MATRIX, G[POINTS][SIZE] = WEIGHT_MATRIX,
                    A[POINTS][TILE] = OUTPUT_MATRIX;
 
@@ -92,62 +90,9 @@ INLINE void from_points(const float *m, int side, const vec *points, int point, 
         map_line(m, side, 1, half + c, side, square + c * column, row, add);
 }
 
-/* c (+)= a b for `rows` x `width` vectors, at most twelve, which stay in registers. */
-INLINE void product(int rows, int width, int depth, const float *a, int a_row, int a_step,
-                    const vec *b, int b_row, vec *c, int c_row, int add) {
-    vec sum[12];
-    UNROLL for (int i = 0; i < rows * width; i++) sum[i] = (vec){0};
-    _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step, b += b_row) {
-        vec line[3];
-        UNROLL for (int v = 0; v < width; v++) line[v] = b[v];
-        UNROLL for (int r = 0; r < rows; r++) {
-            float factor = a[r * a_row];
-            UNROLL for (int v = 0; v < width; v++) sum[r * width + v] += factor * line[v];
-            __asm__ volatile("" ::: "memory"); /* or GCC loads ahead, and runs out of registers */
-        }
-    }
-    UNROLL for (int i = 0; i < rows * width; i++) {
-        vec *target = c + i / width * c_row + i % width;
-        if (add) sum[i] += *target;
-        *target = sum[i];
-    }
-}
-
-/* A matrix of weights is stored in panels of two vectors' width. The last takes an odd one. */
-#define LAST_PANEL(vectors) ((vectors) == 1 ? 1 : 2 + (vectors) % 2)
-#define EACH_PANEL(vectors, statement)                                       \
-    do {                                                                     \
-        int first = 0;                                                       \
-        for (const int width = 2; first < (vectors) - LAST_PANEL(vectors); first += 2) statement; \
-        const int width = LAST_PANEL(vectors);                               \
-        statement;                                                           \
-    } while (0)
-
-/* to = from weights, at one point. Rows past `tiles` are computed from stale values and unused. */
-INLINE void multiply(int tiles, int depth, int vectors, const vec *from, int from_row,
-                     const vec *weights, vec *to, int to_row) {
-    EACH_PANEL(vectors, ROLLED for (int t = 0; t < tiles; t += 12 / width)
-        product(12 / width, width, depth, (const float *)(from + t * from_row), from_row * LANES, 1,
-                weights + first * depth, width, to + t * to_row + first, to_row, 0));
-}
-
-/* One panel of dweights += inputs' doutputs. */
-INLINE void add_panel(int tiles, int width, const float *inputs, const vec *doutputs, vec *dweights,
-                      int add) {
-    const int rows = 12 / width, whole = CIN / rows * rows;
-    ROLLED for (int k = 0; k < whole; k += rows)
-        product(rows, width, tiles, inputs + k, 1, IN_ROW * LANES, doutputs, OUT_ROW,
-                dweights + k * width, width, add);
-    if (whole < CIN)
-        product(CIN - whole, width, tiles, inputs + whole, 1, IN_ROW * LANES, doutputs, OUT_ROW,
-                dweights + whole * width, width, add);
-}
-
-/* Where vector v of row k lies among the panels. */
-INLINE int in_panels(int depth, int vectors, int k, int v) {
-    int last = vectors - LAST_PANEL(vectors), first = MIN(v / 2 * 2, last);
-    return first * depth + k * (first == last ? LAST_PANEL(vectors) : 2) + v - first;
-}
+#include "inputs.h"
+#include "outputs.h"
+#include "products.h"
 
 /* taps: [SIZE][SIZE][depth][vectors]. Eight rows at a time fill whole lines of the cache. */
 static void transform_weights(int depth, int vectors, const vec *taps, vec *weights) {
@@ -164,7 +109,8 @@ INLINE int tile_start(int tile) { return TILE * STRIDE * (tile / ACROSS * PITCH 
 
 /* The input's row at which row `down` of the tiles starts, `offset` further on. */
 INLINE int row_at(int down, int offset) {
-    return down == ACROSS ? SIDE : down ? MIN(down * TILE * STRIDE + offset - PAD, SIDE) : 0;
+    if (down == 0 || down == ACROSS) return down ? SIDE : 0;
+    return MAX(0, MIN(down * TILE * STRIDE + offset - PAD, SIDE));
 }
 
 /* Asks for the part of a tensor that the next block needs, a little at each point, while the
@@ -187,105 +133,12 @@ INLINE void prefetch_input(const Input *in, int64_t start, int point) {
 static void transform_inputs(const Input *in, int64_t start, int tiles, Scratch *own) {
     for (int t = 0; t < tiles; t++) {
         const int tile = (start + t) % TILES, down = tile / ACROSS, overlap = SPAN - TILE * STRIDE;
-        for (int row = row_at(down, overlap); row < row_at(down + 1, overlap) && tile % ACROSS == 0; row++)
-            read_row(in, (start + t) / TILES * SIDE + row, padded_row(own->image, row));
+        if (tile % ACROSS == 0)
+            for (int row = row_at(down, overlap); row < row_at(down + 1, overlap); row++)
+                read_row(in, (start + t) / TILES * SIDE + row, padded_row(own->image, row));
         for (int v = 0; v < IN; v++)
             to_points(*B, SPAN, own->image + tile_start(tile) + v, PITCH, IN,
                       own->inputs + t * IN_ROW + v, IN_POINT);
-    }
-}
-
-/* The index in the output of pixel (row, column) of a tile, or -1 beyond the image's edge. */
-INLINE int64_t output_pixel(int64_t tile, int row, int column) {
-    row += tile % TILES / ACROSS * OUT_TILE, column += tile % ACROSS * OUT_TILE;
-    if (OUT_SIDE % OUT_TILE && MAX(row, column) >= OUT_SIDE) return -1;
-    return (tile / TILES * OUT_SIDE + row) * OUT_SIDE + column;
-}
-
-/* Copies vector v of a pixel, of which the last may be short. */
-INLINE void copy_channels(void *to, const void *from, int v) {
-    if (COUT % LANES && v == OUT - 1) memcpy(to, from, COUT % LANES * sizeof(float));
-    else memcpy(to, from, sizeof(vec));
-}
-
-INLINE int corner_of(int row, int column, int corner) {
-    return (2 * row + corner / 2) * TILE + 2 * column + corner % 2;
-}
-
-/* Adds to the sums of the values and their squares, given those of the values less `centre`. */
-INLINE void add_sums(doubles *sums, double count, vec centre, vec first, vec second) {
-    doubles c = __builtin_convertvector(centre, doubles), sum = __builtin_convertvector(first, doubles);
-    sums[0] += sum + count * c;
-    sums[OUT] += __builtin_convertvector(second, doubles) + c * (2 * sum + count * c);
-}
-
-static void write_tile(int64_t tile, const vec *outputs, const vec *bias, float *y, bytes *winners,
-                       doubles *sums) {
-    ROLLED for (int v = 0; v < OUT; v++) {
-        vec patch[TILE * TILE], first = {0}, second = {0};
-        int count = 0;
-        from_points(*A, TILE, outputs + v, OUT_POINT, patch, TILE, 1, 0);
-        UNROLL for (int i = 0; i < OUT_TILE * OUT_TILE; i++) {
-            int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE);
-            if (OUT_SIDE % OUT_TILE && pixel < 0) continue;
-#if POOL
-            vec value = {0};
-            mask winner = (mask){0} + 4; /* the winning corner, or 4 where ReLU is off */
-            UNROLL for (int corner = 0; corner < 4; corner++) {
-                vec rival = patch[corner_of(i / OUT_TILE, i % OUT_TILE, corner)] + bias[v];
-                mask wins = (rival > value) | (rival != rival); /* first of ties; NaN spreads */
-                value = (vec)(((mask)rival & wins) | ((mask)value & ~wins));
-                winner = (corner & wins) | (winner & ~wins);
-            }
-            winners[pixel * OUT + v] = __builtin_convertvector(__builtin_convertvector(winner, shorts), bytes);
-#else
-            /* Centred on one of its values, a tile's variance does not drown in a large mean. */
-            vec value = patch[i] + bias[v], centred = patch[i] - patch[0];
-            count++, first += centred, second += centred * centred;
-#endif
-            copy_channels(y + pixel * COUT + v * LANES, &value, v);
-        }
-        if (!POOL && sums) add_sums(sums + v, count, patch[0] + bias[v], first, second);
-    }
-}
-
-/* The gradient by the output. That by its moments adds offset + slope (y - mean), if y is given. */
-typedef struct {
-    const float *dy, *y;
-    int64_t floats;
-    vec mean[OUT], offset[OUT], slope[OUT];
-} Output;
-
-/* Short vectors are read whole, which is faster, except at the tensor's end. */
-INLINE vec load(const float *tensor, int64_t at, int64_t floats) {
-    vec value = {0};
-    if (COUT % LANES == 0 || floats - at >= LANES) return *(const vec *)(tensor + at);
-    EACH(c, floats - at) value[c] = tensor[at + c];
-    return value;
-}
-
-INLINE void read_tile(int64_t tile, const Output *out, int has_y, const bytes *winners, vec *doutputs,
-                      vec *dbias) {
-    ROLLED for (int v = 0; v < OUT; v++) {
-        vec patch[TILE * TILE], total = {0};
-        UNROLL for (int i = 0; i < OUT_TILE * OUT_TILE; i++) {
-            int64_t pixel = output_pixel(tile, i / OUT_TILE, i % OUT_TILE), at = pixel * COUT + v * LANES;
-            int inside = OUT_SIDE % OUT_TILE == 0 || pixel >= 0;
-            vec value = inside ? load(out->dy, at, out->floats) : (vec){0};
-            if (has_y && inside)
-                value += out->offset[v] + out->slope[v] * (load(out->y, at, out->floats) - out->mean[v]);
-#if POOL
-            bytes packed = inside ? winners[pixel * OUT + v] : (bytes){0};
-            mask winner = __builtin_convertvector(__builtin_convertvector(packed, shorts), mask);
-            UNROLL for (int corner = 0; corner < 4; corner++)
-                patch[corner_of(i / OUT_TILE, i % OUT_TILE, corner)] = (vec)((mask)value & (winner == corner));
-            total += (vec)((mask)value & (winner < 4));
-#else
-            total += patch[i] = value;
-#endif
-        }
-        dbias[v] += total;
-        to_points(*A, TILE, patch, TILE, 1, doutputs + v, OUT_POINT);
     }
 }
 
@@ -295,8 +148,10 @@ static void add_input_gradients(const Input *in, int64_t start, int tiles, Scrat
         for (int v = 0; v < IN; v++)
             from_points(*B, SPAN, own->inputs + t * IN_ROW + v, IN_POINT,
                         own->dimage + tile_start(tile) + v, PITCH, IN, 1);
-        for (int row = row_at(down, 0); row < row_at(down + 1, 0) && tile % ACROSS == ACROSS - 1; row++)
-            write_row(in, (start + t) / TILES * SIDE + row, padded_row(own->dimage, row), (double *)own->sums);
+        if (tile % ACROSS == ACROSS - 1)
+            for (int row = row_at(down, 0); row < row_at(down + 1, 0); row++)
+                write_row(in, (start + t) / TILES * SIDE + row, padded_row(own->dimage, row),
+                          (double *)own->sums);
     }
 }
 
@@ -334,7 +189,8 @@ void forward(int images, int slices, const float *x, const float *affine, const 
                              weights + p * WEIGHT_POINT, own->outputs + p * OUT_POINT, OUT_ROW);
                 }
                 for (int t = 0; t < tiles; t++)
-                    write_tile(start + t, own->outputs + t * OUT_ROW, bias, y, winners, moments ? own->sums : 0);
+                    write_tile(start + t, own->outputs + t * OUT_ROW, bias, y, winners,
+                               moments ? own->sums : 0);
             }
         }
     }
@@ -385,9 +241,11 @@ void backward(int images, int slices, const float *x, const float *affine, const
             for (int64_t start = begin; start < end; start += BLOCK) {
                 int tiles = MIN(BLOCK, end - start);
                 if (dtaps) transform_inputs(&in, start, tiles, own);
-                for (int t = 0; t < tiles; t++)
-                    if (!POOL && y) read_tile(start + t, &out, 1, winners, own->outputs + t * OUT_ROW, total);
-                    else read_tile(start + t, &out, 0, winners, own->outputs + t * OUT_ROW, total);
+                for (int t = 0; t < tiles; t++) {
+                    vec *doutputs = own->outputs + t * OUT_ROW;
+                    if (!POOL && y) read_tile(start + t, &out, 1, winners, doutputs, total);
+                    else read_tile(start + t, &out, 0, winners, doutputs, total);
+                }
                 ROLLED for (int p = 0; p < ALL; p++) {
                     vec *inputs = own->inputs + p * IN_POINT, *doutputs = own->outputs + p * OUT_POINT;
                     const int64_t next = start + BLOCK + ACROSS - 1;

@@ -15,8 +15,10 @@ from gradbound.adapt.examples import Examples
 from gradbound.adapt.losses import nll
 from gradbound.fast import batchnorm, prepare, recording, winograd
 from gradbound.fast.accelerate import Normalisation
+from gradbound.fast.trunk import Trunk
 from gradbound.measure.covariance import Isotropic
 from gradbound.measure.gradients import measure_draw
+from gradbound.models.resnet import Block
 
 MANY = 10**9
 
@@ -60,6 +62,7 @@ def test_the_matrices_compute_a_convolution(tile, size, stride):
         (36, 36, 3, 1, 1, 8, True, 8),
         (3, 13, 3, 1, 0, 9, True, 16),
         (19, 1, 3, 1, 1, 2, True, 4),
+        (4, 4, 3, 1, 7, 3, True, 4),
         (16, 32, 3, 1, 1, 7, False, 8),
         (5, 9, 3, 2, 1, 10, False, 4),
         (9, 17, 1, 2, 0, 5, False, 8),
@@ -72,12 +75,17 @@ def test_convolution(inputs, outputs, size, stride, padding, side, pool, lanes, 
     shapes = (23, inputs, side, side), (outputs, inputs, size, size), (outputs,)
     ours = [torch.randn(shape, requires_grad=True) for shape in shapes]
     precise = [tensor.detach().double().requires_grad_() for tensor in ours]
-    y = functional.conv2d(*precise, stride, padding)
-    expected = with_gradients(functional.max_pool2d(y.relu(), 2) if pool else y, precise)
+
+    def reference(x):
+        y = functional.conv2d(x, *precise[1:], stride, padding)
+        return functional.max_pool2d(y.relu(), 2) if pool else y
+
+    expected = with_gradients(reference(precise[0]), precise)
     for threads in (1, 3):
         torch.set_num_threads(threads)
         assert_near(with_gradients(winograd.convolve(*ours, stride, padding, pool), ours), expected)
-    assert winograd.convolve(ours[0] * math.nan, *ours[1:], stride, padding, pool).isnan().all()
+    spoilt = winograd.convolve(ours[0] * math.nan, *ours[1:], stride, padding, pool)
+    assert spoilt[reference(precise[0] * math.nan).isnan()].isnan().all()
 
 
 def test_flat_patches_keep_their_input_gradients():
@@ -116,13 +124,96 @@ def test_batchnorm(shape, relu, adds):
     assert_near(results(layer, torch.float32), results(precise, torch.float64))
 
 
+def small_trunk(skip=True, batchnorm=True):
+    """Odd sides, and channels that fill no whole vector, meet every edge of the kernel."""
+    norm = nn.BatchNorm2d(5, momentum=0.3) if batchnorm else nn.Identity()
+    stem = nn.Conv2d(5, 5, 3, padding=1, bias=False), norm, nn.ReLU()
+    blocks = [Block(*sizes, skip, batchnorm) for sizes in ((5, 5, 1), (5, 19, 2), (19, 19, 1))]
+    model = nn.Sequential(*stem, *blocks, nn.Flatten())
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.normal_(layer.weight), nn.init.normal_(layer.bias)
+    return model
+
+
+def assert_same_net(model, x, tolerance=1e-4):
+    """Compare outputs, gradients and running statistics in training mode, and then in eval mode."""
+    precise, fast = copy.deepcopy(model).double(), prepare(model, "training", MANY)
+
+    def results(network, owner, x):
+        weights = [weight for weight in owner.parameters() if weight.requires_grad]
+        return [*with_gradients(network(x.requires_grad_()), [x, *weights]), *owner.buffers()]
+
+    for _ in ("training", "eval"):
+        expected = results(precise, precise, x.detach().double())
+        assert_near(results(fast, model, x), expected, tolerance)
+        model.eval(), precise.eval()
+    return any(isinstance(module, Trunk) for module in fast.modules())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("batchnorm", [True, False])
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_trunk_is_the_same_net(skip, batchnorm, threads):
+    torch.set_num_threads(threads)
+    with recording() as ran:
+        assert assert_same_net(small_trunk(skip, batchnorm), torch.randn(7, 5, 9, 9))
+    assert "winograd" in ran
+
+
+@pytest.mark.parametrize("lacking", [(5, 5), (5, 19), (19, 19)])
+def test_a_trunk_mixes_kernels_with_pytorchs_layers(lacking, monkeypatch):
+    def suits(shape, images):
+        return (shape.channels_in, shape.channels_out) != lacking
+
+    monkeypatch.setattr(winograd, "_suits", suits)
+    assert assert_same_net(small_trunk(), torch.randn(7, 5, 9, 9))
+
+
+def test_a_trunk_with_frozen_parts():
+    model = small_trunk()
+    model[:4].requires_grad_(False), model[4].body[1].eval()
+    assert assert_same_net(model, torch.randn(7, 5, 9, 9))
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"skip": False}, {"batchnorm": False}], ids=["whole", "no skip", "no BatchNorm"]
+    ("name", "part"),
+    [
+        ("1", lambda: nn.BatchNorm2d(5, momentum=None)),
+        ("2", nn.Tanh),
+        ("3.body.0", lambda: nn.Conv2d(5, 5, 3, padding=1, padding_mode="reflect", bias=False)),
+        ("3.shortcut", nn.Tanh),
+        ("4.body.1", lambda: nn.BatchNorm2d(19, affine=False)),
+        ("4.body.2", nn.GELU),
+        ("4.shortcut.0", lambda: nn.Conv2d(5, 19, 3, 2, 1, bias=False)),
+        ("5.body.4", lambda: nn.GroupNorm(1, 19)),
+    ],
 )
-def test_a_training_step_of_resnet18(options):
-    model, x = half_a_resnet(**options), torch.rand(4, 3, 32, 32)
+def test_a_replaced_part_of_a_resnet_keeps_its_meaning(name, part):
+    model = small_trunk()
+    model.set_submodule(name, part())
+    assert assert_same_net(model, torch.randn(7, 5, 9, 9)) == (name[0] in "45")
+
+
+def test_a_convolutions_variance_does_not_drown_in_its_mean():
+    weight, x = torch.zeros(5, 5, 3, 3), 1000 + torch.randn(7, 5, 9, 9)
+    weight[:, :, 1, 1] = torch.eye(5)
+    y, moments, _ = winograd.activating_convolution(x, weight, 1)(None, None, (True, False))
+    assert_near(moments, torch.var_mean(y.double(), (0, 2, 3), correction=0)[::-1])
+
+
+def test_a_trunk_spreads_nan():
+    model, x = small_trunk(batchnorm=False), torch.randn(7, 5, 9, 9)
+    x[2, 0, 4, 4] = math.nan
+    assert prepare(model, "losses", MANY)(x).isnan().any(1).tolist() == [i == 2 for i in range(7)]
+
+
+def test_a_training_step_of_resnet18():
+    model, x = half_a_resnet(), torch.rand(4, 3, 32, 32)
     precise, labels = copy.deepcopy(model).double(), torch.arange(4)
-    losses = nll(prepare(model, "training", MANY)(x), labels), nll(precise(x.double()), labels)
+    fast = prepare(model, "training", MANY)
+    assert any(isinstance(module, Trunk) for module in fast)
+    losses = nll(fast(x), labels), nll(precise(x.double()), labels)
 
     def results(net, loss):
         gradients = torch.autograd.grad(loss.mean(), list(net.parameters()))
