@@ -6,6 +6,7 @@ import sys
 import pandas as pd
 from benchmark.compare import WORKS, compare, matrix_rate
 from benchmark.frozen import frozen_backbone
+from benchmark.reproduction import reproduction
 from benchmark.scaling import scaling
 from benchmark.startup import startup
 
@@ -26,7 +27,13 @@ def main() -> int:
     )
     parser.add_argument("--rounds", type=int, default=3)
     rows = [*WORKS, "frozen", "scaling", "startup"]
-    parser.add_argument("--only", nargs="+", choices=rows, default=rows, help="the rows to measure")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*rows, "reproduce"],
+        default=rows,
+        help="the rows to measure (default: all but reproduce, which takes about an hour)",
+    )
     options = parser.parse_args()
     device = checked_device(options.device)
     machine = provenance(device)
@@ -43,6 +50,8 @@ def main() -> int:
         show(scaling(device))
     if "startup" in options.only:
         show(startup(device, options.rounds))
+    if "reproduce" in options.only:
+        show([reproduction("cpu")])
     return 0
 
 
