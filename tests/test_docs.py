@@ -31,7 +31,18 @@ def test_the_manual_counts_the_references_verdicts():
     page = (ROOT / "docs/reproduction.md").read_text()
     counts = re.findall(r"^\| ([a-z ]+) \|.*\| (\d+) \|$", page, re.MULTILINE)
     claims = pd.read_csv(REFERENCE / "claims.csv")
-    assert {verdict: int(n) for verdict, n in counts} == claims.verdict.value_counts().to_dict()
+    verdicts = claims.verdict.str.removesuffix(" at a quarter of the width")
+    assert {verdict: int(n) for verdict, n in counts} == verdicts.value_counts().to_dict()
+    assert "not tested at this profile" not in set(verdicts)
+
+
+def test_the_manuals_narrow_resnets_are_the_references():
+    page = (ROOT / "docs/reproduction.md").read_text()
+    rows = re.findall(r"^\| `(resnet18\w*)` \| (\S+) \|.*?\| (\S+) \|.*\| (\S+) \|$", page, re.M)
+    table = (REFERENCE / "table_c1_narrow.md").read_text()
+    assert (
+        rows == re.findall(r"(\w+) \| last, all examples \| (\S+) \| (\S+) \| (\S+)", table) != []
+    )
 
 
 def test_the_readmes_certificates_are_the_references():
