@@ -63,7 +63,8 @@ KNOWN_VALUES = {
     ("gradient", 2): ("posterior_gradient", "value", 2.47119),
     ("certificate", 2): ("pac_bayes_kl", "kl", 1.61949),
     ("checkpoint", 1): ("checkpoint", "empirical", 0.9365),
-    ("label_budget", 1): ("pac_bayes_at_100", "kl", 2.30377),
+    # A drawn network's noise is seeded by the posterior's bits, which differ between processors.
+    ("label_budget", 1): ("hold_out_at_4000", "held_out", 0.709),
 }
 
 
