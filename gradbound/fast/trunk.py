@@ -25,10 +25,6 @@ def _normalised(norm: Any, x: Tensor, residual: Tensor | None = None, relu: bool
     return y.relu() if relu else y
 
 
-def _takes_moments(norm: nn.Module) -> bool:
-    return isinstance(norm, nn.BatchNorm2d) and norm.training
-
-
 @dataclass(frozen=True)
 class _Pending:
     """This is relu(norm(x) + residual), not yet computed. Without a `norm` it is x itself."""
@@ -66,12 +62,13 @@ class _Pending:
         """Apply `conv`, and leave `norm` pending. With `keep`, also return a shortcut's input."""
         stride = conv.stride[0]
         fused = activating_convolution(self.x, conv.weight, stride)
+        # A single value has no variance, which PyTorch's own layer reports.
         if fused is None or self.x[:, 0].numel() == 1:
             x = self.computed()
-            return _Pending(conv(x).to(x.dtype), norm), x[
-                :, :, ::stride, ::stride
-            ] if keep else None
-        y, moments, kept = fused(self.affine(), self.residual, (_takes_moments(norm), keep))
+            kept = x[:, :, ::stride, ::stride] if keep else None
+            return _Pending(conv(x).to(x.dtype), norm), kept
+        needs_moments = isinstance(norm, nn.BatchNorm2d) and norm.training
+        y, moments, kept = fused(self.affine(), self.residual, (needs_moments, keep))
         return _Pending(y, norm, moments), kept
 
 
