@@ -143,7 +143,8 @@ def _checked(x: Tensor, y: Tensor | None, first_row: int) -> Examples:
     y = torch.zeros(len(x)) if y is None else y.flatten()
     if (y.cpu().double() != y.cpu().long()).any() or y.long().min() < 0:
         raise DataError("Labels must be whole numbers from 0.")
-    if x.is_floating_point() and not x.isfinite().all():
+    # The extremes show NaN too, and take no second tensor of the data's size.
+    if x.is_floating_point() and x.numel() and not torch.stack(x.aminmax()).isfinite().all():
         row = first_row + int(x.isfinite().reshape(len(x), -1).all(1).logical_not().nonzero()[0])
         raise DataError(f"The inputs hold NaN or infinite values, first in example {row}.")
     return Examples(x, y.long())

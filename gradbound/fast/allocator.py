@@ -17,6 +17,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Call this between jobs, whose tensors of other sizes would fragment the kept memory."""
+    """Call this before work whose tensors have other sizes, and could not use the kept memory."""
     if enabled() and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

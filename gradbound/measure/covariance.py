@@ -1,6 +1,7 @@
 """Σ_y, each class's covariance in the space of the network's input, and s = ∇ₓℓᵀ Σ_y ∇ₓℓ."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -99,12 +100,12 @@ def measure_covariance(
     if isinstance(mode, float):
         return Isotropic(mode)
     labels, dtype = examples.y.unique().tolist(), examples.x.dtype
-    factors = ((label, _class_factor(examples, label, weights)) for label in labels)
+    factor = partial(_class_factor, examples, weights=weights)
     if mode == "full":
-        return Full({label: _at_most_square(factor).to(dtype) for label, factor in factors})
+        return Full({label: _at_most_square(factor(label)).to(dtype) for label in labels})
     variances = examples.x.new_zeros(max(labels) + 1, examples.x[0].numel())
-    for label, factor in factors:
-        variances[label] = factor.square().sum(0)
+    for label in labels:
+        variances[label] = factor(label).square_().sum(0)
     return Diagonal(variances) if mode == "diagonal" else Isotropic(float(variances.max()))
 
 

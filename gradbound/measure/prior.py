@@ -22,7 +22,7 @@ from gradbound.adapt.losses import LOSSES, Loss
 from gradbound.bounds.draws import Draw, pack
 from gradbound.config.settings import PriorSettings
 from gradbound.data.split import proportional_subset
-from gradbound.fast import prepare_sweep
+from gradbound.fast import prepare_sweep, return_freed_memory
 from gradbound.measure.covariance import Covariance, measure_covariance
 from gradbound.measure.gradients import checked_draw, measure_draw, measure_under
 from gradbound.measure.noise import PriorNoise
@@ -145,6 +145,7 @@ class PriorProber:
             refuse_foreign_parameters(model, self.examples)
             if any(variance is not None for variance in variances):
                 refuse_trained_state(model, self.examples)
+            return_freed_memory()
             swept = [self._sweep(variances, draw) for draw in progress(draws, "probing", "draw")]
             first = draws[0] == 0
             linear = first and linear_weight_count(self.model)

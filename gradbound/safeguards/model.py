@@ -1,7 +1,8 @@
 """The checks that a model is one fixed function of one example."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,34 +22,40 @@ from gradbound.safeguards.watching import TensorWatch, tensors_in
 CHECKED_EXAMPLES = 8
 
 
-def _traced(model: nn.Module, x: Tensor) -> list[tuple[str, Tensor]]:
-    """List the submodules' outputs in the order in which they finish. The model's is last."""
-    outputs: list[tuple[str, Tensor]] = []
+def _trace(model: nn.Module, x: Tensor, see: Callable[[str, Tensor], None]) -> None:
+    """Show the submodules' outputs to `see` as they finish. The model's own is the last."""
 
-    def recorder(name: str) -> Any:
-        def record(module: nn.Module, _: Any, output: Any) -> None:
-            if isinstance(output, Tensor):
-                outputs.append((f"layer {name} ({type(module).__name__})", output.clone()))
+    def show(name: str, module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            see(f"layer {name} ({type(module).__name__})", output)
 
-        return record
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(partial(show, name)))
+        see("its forward method", model(x.clone()))
 
-    handles = [
-        module.register_forward_hook(recorder(name))
-        for name, module in model.named_modules()
-        if name and not isinstance(module, torch.jit.ScriptModule)
-    ]
-    try:
-        logits = model(x.clone())
-        return [*outputs, ("its forward method", logits)]
-    finally:
-        for handle in handles:
-            handle.remove()
+
+def _first_to_differ(
+    model: nn.Module, x: Tensor, others: Sequence[Tensor], differ: Callable[[Tensor, Tensor], bool]
+) -> str | None:
+    """Name the first layer whose output for one of the `others` differs from that for `x`."""
+    reference, found = list[Tensor](), list[str]()
+    _trace(model, x, lambda _, output: reference.append(output.clone()))
+
+    def compare(expected: Iterator[Tensor], name: str, output: Tensor) -> None:
+        if (first := next(expected, None)) is not None and differ(first, output):
+            found.append(name)
+
+    for other in others:
+        _trace(model, other, partial(compare, iter(reference)))
+    return found[0] if found else None
 
 
 def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     if first.shape != second.shape:
         return True
-    if not first.numel():
+    if torch.equal(first, second):
         return False
     # A masked score or the logarithm of 0 is −inf, which would hide every other difference.
     first, second = (t.double().nan_to_num(torch.nan, 0, 0) for t in (first, second))
@@ -79,20 +86,19 @@ def check_model(model: nn.Module, examples: Examples, has_logit_per_class: bool 
     with seeded(0, "inspection"):
         if has_logit_per_class:
             _check_logits(model, x, examples.y)
-        reference = _traced(model, x)
-        for _ in range(2):
-            for (name, first), (_, second) in zip(reference, _traced(model, x), strict=False):
-                if _differ(first, second, 1e-6):
-                    raise ModelError(
-                        f"The model is random in eval mode: {name} gives two outputs for one "
-                        "input. Dropout and noise must follow self.training."
-                    )
+        if name := _first_to_differ(model, x, [x, x], partial(_differ, tolerance=1e-6)):
+            raise ModelError(
+                f"The model is random in eval mode: {name} gives two outputs for one input. "
+                "Dropout and noise must follow self.training."
+            )
+        logits = model(x.clone())
         for kept in (slice(0, None, 2), slice(1, None, 2)):
             others = 2 * x.flip(0) + 1 if x.is_floating_point() else x.roll(1, 0)
             if (is_whole := interface_of(model).whole_columns(x)) is not None:
                 others = torch.where(is_whole, x.flip(0), others)
             others[kept] = x[kept]
-            _refuse_coupling(model, reference, _traced(model, others), kept)
+            if _differ(logits[kept], model(others.clone())[kept], 1e-5):
+                raise _coupling_error(model, x, others, kept)
         if _depends_on_place(model, x) and _depends_on_place_in_float64(model, x):
             raise ModelError(
                 "The model's output for an example depends on its position in the batch, or on "
@@ -116,27 +122,20 @@ def _depends_on_place_in_float64(model: nn.Module, x: Tensor) -> bool:
         return True
 
 
-def _refuse_coupling(
-    model: nn.Module,
-    reference: list[tuple[str, Tensor]],
-    changed: list[tuple[str, Tensor]],
-    kept: slice,
-) -> None:
-    if not _differ(reference[-1][1][kept], changed[-1][1][kept], 1e-5):
-        return
+def _coupling_error(model: nn.Module, x: Tensor, others: Tensor, kept: slice) -> ModelError:
     if any("quantized.dynamic" in type(module).__module__ for module in model.modules()):
-        raise ModelError(
+        return ModelError(
             "The model couples examples: dynamic quantisation takes its scale from the whole "
             "batch, so a prediction depends on the other examples. Quantise it statically, or "
             "wrap it in a module that passes it one example at a time."
         )
-    culprits = (
-        name
-        for (name, first), (_, second) in zip(reference, changed, strict=False)
-        if first.shape[:1] == (CHECKED_EXAMPLES,) and _differ(first[kept], second[kept], 1e-5)
-    )
-    raise ModelError(
-        f"The model couples examples: at {next(culprits, 'its forward method')}, one example's "
+
+    def differ(first: Tensor, second: Tensor) -> bool:
+        return first.shape[:1] == (len(x),) and _differ(first[kept], second[kept], 1e-5)
+
+    culprit = _first_to_differ(model, x, [others], differ) or "its forward method"
+    return ModelError(
+        f"The model couples examples: at {culprit}, one example's "
         "output depends on the others in its batch. BatchNorm without running statistics and "
         "attention across the batch do this."
     )
