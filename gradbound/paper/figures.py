@@ -224,4 +224,4 @@ def figure_draws(runs: StoredRuns) -> Iterator[Figure]:
 
 def figure_curves_narrow(runs: StoredRuns) -> Iterator[Figure]:
     title = "The terms along training at a quarter of the width"
-    return figure_curves(runs.shown(NARROW), "figure_curves_narrow", title)
+    return figure_curves(runs.shown(NARROW), "figure_curves_narrow", title, ["quarter width"])

@@ -162,7 +162,8 @@ class Family:
         panels = {f"{name}\nτ = {tau:.2f}": nets[name] for name, tau in scored.items()}
         caption = f"The gap against each measure, for {self._about()}"
         stem, title = file_stem(f"figure_measures_{self.name}"), f"Gap and measures: {self.name}"
-        return ScatterGrid(stem, title, caption, panels, nets.gap, "test less training error")
+        y_label, tag = "test less training error", profile_tag(self.groups)
+        return ScatterGrid(stem, title, caption, panels, nets.gap, y_label, tag)
 
 
 def _cell(scores: pd.Series, name: str) -> str | None:

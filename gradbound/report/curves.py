@@ -72,7 +72,7 @@ def _line(group: SeedGroup, label: str, colour: int, log10_of: Log10Of) -> Line:
     return Line(label, points, colour)
 
 
-def _panels(groups: Sequence[SeedGroup], labels: Sequence[str]) -> Iterator[Panel]:
+def _panels(groups: Sequence[SeedGroup], labels: Sequence[str], tag: str) -> Iterator[Panel]:
     for title, axis, kind, log10_of in QUANTITIES:
         lines = [
             line
@@ -80,15 +80,19 @@ def _panels(groups: Sequence[SeedGroup], labels: Sequence[str]) -> Iterator[Pane
             if (line := _line(group, label, colour, log10_of)).points
         ]
         if lines:
-            yield Panel(title, "epoch", axis, lines, profile_tag(groups), kind, log_x=False)
+            yield Panel(title, "epoch", axis, lines, tag, kind, log_x=False)
 
 
 def figure_curves(
     groups: Sequence[SeedGroup],
     stem: str = "figure_curves",
     title: str = "The terms along training",
+    marks: Sequence[str] = (),
 ) -> Iterator[Figure]:
-    """Draw a line for each tracked setting, and further figures when the colours run out."""
+    """Draw a line for each tracked setting, and further figures when the colours run out.
+
+    `marks` follow the profile in each panel's corner.
+    """
     groups = [group for group in groups if any(run.get("curves") for run in group.runs)]
     labels = group_labels(groups)
     for number, start in enumerate(range(0, len(groups), len(COLOURS))):
@@ -102,5 +106,6 @@ def figure_curves(
             f"Theorem 3.6's bound on T. {caveats(groups[shown])}"
         )
         name = f"{stem}_{number + 1}" if number else stem
-        panels = list(_panels(groups[shown], labels[shown]))
+        tag = ", ".join([profile_tag(groups[shown]), *marks])
+        panels = list(_panels(groups[shown], labels[shown], tag))
         yield Figure(name, title, caption, 2, panels)

@@ -20,7 +20,7 @@ COLUMNS, ROW_HEIGHT = 5, 1.25
 
 @dataclass(frozen=True)
 class ScatterGrid:
-    """`xs` maps each panel's title to the values on its x axis."""
+    """`xs` maps each panel's title to the values on its x axis. `tag` stands in a corner."""
 
     name: str
     title: str
@@ -28,13 +28,15 @@ class ScatterGrid:
     xs: Mapping[str, pd.Series]
     y: pd.Series
     y_label: str
+    tag: str
 
     def _render(self, extension: str) -> io.BytesIO:
         rows, output = max(1, math.ceil(len(self.xs) / COLUMNS)), io.BytesIO()
         with matplotlib.rc_context(STYLE | {"axes.titlesize": 5.5, "xtick.labelsize": 5.5}):
             canvas = Canvas((PAGE_WIDTH, ROW_HEIGHT * rows))
-            canvas.subplots_adjust(0.09, 0.18 / rows, 0.98, 1 - 0.24 / rows, 0.15, 0.75)
+            canvas.subplots_adjust(0.09, 0.28 / rows, 0.98, 1 - 0.24 / rows, 0.15, 0.75)
             canvas.supylabel(self.y_label, fontsize=7, x=0.005)
+            canvas.text(0.98, 0.003, plot_label(self.tag), fontsize=5.5, color="0.35", ha="right")
             for index, (title, x) in enumerate(self.xs.items()):
                 axes = canvas.add_subplot(rows, COLUMNS, index + 1)
                 axes.plot(x, self.y, ".", color=COLOURS[1], markersize=2.5, markeredgewidth=0)
