@@ -1,5 +1,6 @@
 """Each example's loss and input gradient, for any model, by autograd."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,9 @@ from gradbound.measure.chunks import chunk_size, in_chunks
 from gradbound.measure.covariance import Covariance
 from gradbound.measure.ties import keeping_ties
 from gradbound.runtime import backward_in_eval_mode
+
+# Below this norm, a gradient's smaller entries underflow.
+LEAST_FLOAT32_GRADIENT = 1e-30
 
 
 def example_losses(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
@@ -70,11 +74,15 @@ def measure_under(
     network = prepare(model, "probing" if covariances else "losses", len(examples))
     size = chunk_size(model, examples)
     found = in_chunks(examples, lambda c: _measure_chunk(network, c, loss, covariances), size)
-    if not np.isfinite(found).all() and examples.x.dtype != torch.float64:
+    overflows = not np.isfinite(found).all()
+    vanishes = bool(covariances) and found[0, 2].max() < LEAST_FLOAT32_GRADIENT**2
+    if (overflows or vanishes) and examples.x.dtype != torch.float64:
         precise = private_copy(model).double()
-        found = in_chunks(
-            examples, lambda c: _measure_chunk(precise, c.double(), loss, covariances), size
-        )
+        # Gradients may really be zero, so a model that cannot run in float64 keeps those.
+        with contextlib.nullcontext() if overflows else contextlib.suppress(RuntimeError):
+            found = in_chunks(
+                examples, lambda c: _measure_chunk(precise, c.double(), loss, covariances), size
+            )
     return [checked_draw(rows) for rows in found]
 
 
