@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from gradbound.fast import cuda_graph
 from gradbound.fast.accelerate import accelerated, repays_compiling
 from gradbound.fast.allocator import keep_freed_memory, return_freed_memory
+from gradbound.fast.cnn_sweep import CnnSweep, is_relu_cnn
 from gradbound.fast.cuda_graph import Step
-from gradbound.fast.fusion import Derivative, fuse
+from gradbound.fast.fusion import fuse
 from gradbound.fast.mlp import mlp_layers
 from gradbound.fast.mlp_sgd import MlpSgd, Sgd, is_plain_sgd
 from gradbound.fast.mlp_sweep import MlpSweep, dense
@@ -21,6 +22,7 @@ from gradbound.fast.native import HAS_AMX
 from gradbound.fast.switch import enabled, recording
 
 __all__ = [
+    "CnnSweep",
     "MlpSweep",
     "Sgd",
     "Step",
@@ -37,11 +39,6 @@ __all__ = [
 ]
 
 Use = Literal["losses", "training", "autocast", "probing", "fitting", "penalty"]
-_DERIVATIVES: dict[Use, Derivative] = {
-    "probing": "inputs",
-    "fitting": "weights",
-    "penalty": "twice",
-}
 
 
 def prepare(model: nn.Module, use: Use, examples: int = 0) -> nn.Module:
@@ -49,14 +46,14 @@ def prepare(model: nn.Module, use: Use, examples: int = 0) -> nn.Module:
 
     "losses" allows no derivative, "training" and "fitting" one by the weights, "probing" one by
     the inputs, and "penalty" one by the weights of that by the inputs. "autocast" is training in
-    bfloat16. "probing", "fitting" and "penalty" keep the parameters' names, for `functional_call`.
-    The others use more kernels if the module will see enough `examples` to repay compiling them.
+    bfloat16. "fitting" and "penalty" keep the parameters' names, for `functional_call`. The
+    others use more kernels if the module will see enough `examples` to repay compiling them.
     """
     if not enabled() or (use == "autocast" and HAS_AMX):
         return model
-    if use in ("losses", "training", "autocast"):
-        return accelerated(model, examples)
-    return fuse(model, _DERIVATIVES[use])
+    if use in ("fitting", "penalty"):
+        return fuse(model, "weights" if use == "fitting" else "twice")
+    return accelerated(model, examples, by_inputs=use == "probing")
 
 
 def rounds_alike(model: nn.Module, examples: int, other_examples: int) -> bool:
@@ -65,10 +62,13 @@ def rounds_alike(model: nn.Module, examples: int, other_examples: int) -> bool:
     return alike or not enabled()
 
 
-def prepare_sweep(model: nn.Module) -> MlpSweep | None:
-    """Prepare to probe a ReLU MLP at several multiples of its weights. Others give None."""
-    layers = mlp_layers(model) if enabled() else None
-    return MlpSweep(layers) if layers else None
+def prepare_sweep(model: nn.Module) -> MlpSweep | CnnSweep | None:
+    """Prepare to probe a ReLU MLP or CNN at several multiples of its weights. Others give None."""
+    if not enabled():
+        return None
+    if layers := mlp_layers(model):
+        return MlpSweep(layers)
+    return CnnSweep(model) if is_relu_cnn(model) else None
 
 
 def prepare_epoch(model: nn.Module, optimiser: Optimizer) -> MlpSgd | None:

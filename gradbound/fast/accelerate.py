@@ -24,9 +24,9 @@ CONTAINERS = (*CHAINS, "ModuleList", "Block", "PreActBlock", "Inception", "_Dens
 class Convolution(nn.Module):
     """This runs a Conv2d by Winograd's kernel, wherever that applies."""
 
-    def __init__(self, layer: nn.Conv2d) -> None:
+    def __init__(self, layer: nn.Conv2d, exact_ties: bool) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.exact_ties = layer, exact_ties
 
     def forward(self, x: Tensor) -> Tensor:
         layer = self.layer
@@ -34,7 +34,8 @@ class Convolution(nn.Module):
         if torch.is_autocast_enabled("cpu") and stride == 2:
             # Winograd saves fewer products here than bfloat16 does. The next kernel takes float32.
             return layer(x).to(x.dtype)
-        y = convolve(x, layer.weight, layer.bias, stride, int(layer.padding[0]))
+        padding = int(layer.padding[0])
+        y = convolve(x, layer.weight, layer.bias, stride, padding, exact_ties=self.exact_ties)
         return layer(x) if y is None else y
 
 
@@ -67,16 +68,16 @@ def _absorb_relus(layers: dict[str, nn.Module]) -> None:
             norm.relu, layers[after] = True, nn.Identity()
 
 
-def _with_kernels(module: Any) -> nn.Module:
+def _with_kernels(module: Any, exact_ties: bool) -> nn.Module:
     if isinstance(module, nn.Conv2d) and _gains(module):
-        return Convolution(module)
+        return Convolution(module, exact_ties)
     if is_plain(module, nn.BatchNorm2d):
         return Normalisation(module)
     if type(module).__name__ not in CONTAINERS:
         return module
-    replica: Any = copy.copy(with_trunk(fuse(module, "weights", any_layout=True)))
+    replica: Any = copy.copy(with_trunk(fuse(module, "weights", any_layout=True), exact_ties))
     replica._modules = {
-        name: None if child is None else _with_kernels(child)
+        name: None if child is None else _with_kernels(child, exact_ties)
         for name, child in replica._modules.items()
     }
     if type(module).__name__ in CHAINS:
@@ -90,12 +91,13 @@ def repays_compiling(model: nn.Module, examples: int) -> bool:
     return weights * examples >= WORK_THAT_REPAYS_COMPILING
 
 
-def accelerated(model: nn.Module, examples: int) -> nn.Module:
-    """Compute the same function from the same tensors, for training or for losses alone.
+def accelerated(model: nn.Module, examples: int, by_inputs: bool) -> nn.Module:
+    """Compute the same function from the same tensors. `examples` is how many it will see.
 
-    `examples` is how many it will see. It is not for input gradients, as rounding would break the
-    ties and zeros that flat images give.
+    A net that is differentiated `by_inputs` keeps the exact zeros that flat images give. If it
+    has max pooling, it gets only the fused blocks, whose tiles line up with the windows.
     """
-    if repays_compiling(model, examples) and hide_the_layout(model):
-        return _with_kernels(model)
-    return fuse(model, "weights")
+    has_ties = by_inputs and any("MaxPool" in type(layer).__name__ for layer in model.modules())
+    if repays_compiling(model, examples) and hide_the_layout(model) and not has_ties:
+        return _with_kernels(model, exact_ties=by_inputs)
+    return fuse(model, "inputs" if by_inputs else "weights")

@@ -13,6 +13,8 @@ from gradbound.fast.winograd import convolve
 # What the fused net is differentiated by. "twice" is by the inputs, and then by the weights.
 Derivative = Literal["weights", "inputs", "twice"]
 WINOGRAD_FROM_CHANNEL_PAIRS = 100
+# Winograd's gradient by the inputs takes a whole vector for each pixel, however few its channels.
+WINOGRAD_PROBES_FROM_CHANNELS = 8
 
 
 def _row_major(x: Tensor) -> Tensor:
@@ -38,10 +40,11 @@ class ConvReluPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Try Winograd's kernel, then the direct one, and then PyTorch's layers."""
         x, y = _row_major(x) if self.restores[0] else x, None
+        probes = self.derivative == "inputs"
         wide = self.weight.shape[:2].numel() >= WINOGRAD_FROM_CHANNEL_PAIRS
-        if wide and self.derivative != "twice":
-            ties = self.derivative == "inputs"
-            y = convolve(x, self.weight, self.bias, 1, self.padding, pool=True, exact_ties=ties)
+        few_inputs = probes and self.weight.shape[1] < WINOGRAD_PROBES_FROM_CHANNELS
+        if wide and not few_inputs and self.derivative != "twice":
+            y = convolve(x, self.weight, self.bias, 1, self.padding, pool=True, exact_ties=probes)
         if y is None:
             y = conv_relu_pool(x, self.weight, self.bias, self.padding)
         if y is None:

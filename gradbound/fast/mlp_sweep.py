@@ -35,6 +35,22 @@ def _packed(weight: Tensor) -> Tensor:
     return weight
 
 
+def by_logits(
+    outputs: Tensor, scale: float, losses_of: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the losses of the logits `scale`·`outputs`, and their gradients by `outputs` as g, c.
+
+    Each row of g has size 1. From there it only grows through standard-normal weights, and cannot
+    underflow.
+    """
+    with torch.enable_grad():
+        logits = (outputs.detach().double() * scale).requires_grad_()
+        losses = losses_of(logits)
+        (gradient,) = torch.autograd.grad(losses.sum(), logits)
+    sizes = gradient.abs().amax(1).clamp_min(torch.finfo(gradient.dtype).tiny)
+    return losses, (gradient / sizes[:, None]).to(outputs.dtype), sizes * scale
+
+
 class MlpSweep:
     """`layers` hold the standard-normal draw. Make a new sweep after they change."""
 
@@ -66,14 +82,8 @@ class MlpSweep:
         for index in range(1, depth):
             bias = self.biases[index] / std**index
             activations.append(dense(activations[-1], self.weights[index], bias, index < depth - 1))
-        with torch.enable_grad():
-            logits = (activations.pop().double() * std**depth).requires_grad_()
-            losses = losses_of(logits)
-            (gradient,) = torch.autograd.grad(losses.sum(), logits)
-        # From size 1, a gradient only grows through standard-normal weights, and cannot underflow.
-        sizes = gradient.abs().amax(1).clamp_min(torch.finfo(gradient.dtype).tiny)
-        gradient = (gradient / sizes[:, None]).to(first.dtype)
+        losses, gradient, sizes = by_logits(activations.pop(), std**depth, losses_of)
         for transposed in reversed(self.transposed[1:]):
             gradient = dense(gradient, transposed)
             _mask(gradient, activations.pop(), 0, grad_input=gradient)
-        return losses, gradient, sizes * std**depth
+        return losses, gradient, sizes

@@ -5,6 +5,7 @@ it writes, and the next one normalises as it reads, which halves the passes over
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,10 +59,12 @@ class _Pending:
             mean, variance = moments
         return torch.stack([mean, norm.weight * (variance + norm.eps).rsqrt(), norm.bias])
 
-    def convolved(self, conv: Any, norm: nn.Module, keep: bool) -> tuple["_Pending", Tensor | None]:
+    def convolved(
+        self, conv: Any, norm: nn.Module, keep: bool, exact_ties: bool
+    ) -> tuple["_Pending", Tensor | None]:
         """Apply `conv`, and leave `norm` pending. With `keep`, also return a shortcut's input."""
         stride = conv.stride[0]
-        fused = activating_convolution(self.x, conv.weight, stride)
+        fused = activating_convolution(self.x, conv.weight, stride, exact_ties)
         # A single value has no variance, which PyTorch's own layer reports.
         if fused is None or self.x[:, 0].numel() == 1:
             x = self.computed()
@@ -82,17 +85,19 @@ def _shortcut(layers: Any, kept: Tensor | None) -> Tensor | None:
 class Trunk(nn.Module):
     """This runs a convolution, its norm and ReLU, and the `Block`s that follow them."""
 
-    def __init__(self, layers: list[nn.Module]) -> None:
+    def __init__(self, layers: list[nn.Module], exact_ties: bool) -> None:
         super().__init__()
+        self.exact_ties = exact_ties
         self.stem, self.blocks = nn.ModuleList(layers[:2]), nn.ModuleList(layers[3:])
 
     def forward(self, x: Tensor) -> Tensor:
         block: Any
-        pending, _ = _Pending(x).convolved(self.stem[0], self.stem[1], keep=False)
+        convolved = partial(_Pending.convolved, exact_ties=self.exact_ties)
+        pending, _ = convolved(_Pending(x), self.stem[0], self.stem[1], keep=False)
         for block in self.blocks:
             first, first_norm, _, second, second_norm = block.body
-            pending, kept = pending.convolved(first, first_norm, keep=block.shortcut is not None)
-            pending, _ = pending.convolved(second, second_norm, keep=False)
+            pending, kept = convolved(pending, first, first_norm, keep=block.shortcut is not None)
+            pending, _ = convolved(pending, second, second_norm, keep=False)
             pending = replace(pending, residual=_shortcut(block.shortcut, kept))
         return pending.computed()
 
@@ -141,7 +146,7 @@ def _is_block(block: Any) -> bool:
     return fits and is_plain(relu, nn.ReLU)
 
 
-def with_trunk(model: Any) -> nn.Module:
+def with_trunk(model: Any, exact_ties: bool) -> nn.Module:
     """Replace a chain's first stem and run of blocks by a `Trunk` of the same layers."""
     layers = list(model) if is_plain(model, nn.Sequential) else []
     blocks = [*map(_is_block, layers), False]
@@ -151,4 +156,4 @@ def with_trunk(model: Any) -> nn.Module:
     ):
         return model
     end = blocks.index(False, start + 3)
-    return nn.Sequential(*layers[:start], Trunk(layers[start:end]), *layers[end:])
+    return nn.Sequential(*layers[:start], Trunk(layers[start:end], exact_ties), *layers[end:])

@@ -76,6 +76,11 @@ class Shape:
         return 1 if self.size == 1 else 4 if self.output_side << self.pool > 2 else 2
 
     @property
+    def lanes(self) -> int:
+        """A pixel takes whole vectors, so a few channels would leave most of a wide one empty."""
+        return min(LANES, 8) if self.channels_in <= 8 else LANES
+
+    @property
     def block(self) -> int:
         """Wide layers take more tiles at once, because their weights do not stay in the cache."""
         return 12 * min(6, 1 + min(self.channels_in, self.channels_out) // 36)
@@ -101,7 +106,7 @@ def compiled_kernel(shape: Shape, tile: int, backward: bool) -> ctypes.CDLL | No
         BACKWARD=int(backward),
         TILE=tile,
         BLOCK=shape.block,
-        LANES=LANES,
+        LANES=shape.lanes,
         POINTS=len(inputs),
         INPUT_MATRIX=_c_array(inputs),
         WEIGHT_MATRIX=_c_array(weights),
@@ -148,7 +153,7 @@ class _Convolution(torch.autograd.Function):
         wanted: tuple[bool, bool],
     ) -> tuple[Tensor | None, ...]:
         x, residual, slices = channels_last(x), _dense(residual), _slices(len(x))
-        taps, bias = whole_vectors(weight.permute(2, 3, 1, 0), LANES), whole_vectors(bias, LANES)
+        taps, bias = (whole_vectors(t, shape.lanes) for t in (weight.permute(2, 3, 1, 0), bias))
         y, short_side = _images(x, len(weight), shape.output_side), -(-shape.side // shape.stride)
         winners = x.new_empty(len(x), *y.shape[2:], len(bias) * shape.pool, dtype=torch.int8)
         moments = x.new_empty(2, len(weight)) if wanted[0] else None
@@ -170,10 +175,10 @@ class _Convolution(torch.autograd.Function):
         weight, x, affine, residual, *outputs = ctx.saved_tensors
         kernel: Any = compiled_kernel(ctx.shape, ctx.shape.best_tile, backward=True)
         slices, channels = _slices(len(x)), len(weight)
-        dbias = x.new_empty(slices, channels + -channels % LANES)
+        dbias = x.new_empty(slices, channels + -channels % ctx.shape.lanes)
         taps = weights = dx = dweights = dtaps = dweight = None
         if ctx.needs_input_grad[0] or affine is not None:
-            taps = whole_vectors(weight.permute(2, 3, 0, 1), LANES)
+            taps = whole_vectors(weight.permute(2, 3, 0, 1), ctx.shape.lanes)
             weights, dx = x.new_empty(kernel.weight_floats()), torch.empty_like(x)
         if ctx.needs_input_grad[1]:
             dweights = x.new_empty(slices, kernel.weight_floats())
@@ -195,7 +200,7 @@ def _shape(x: Tensor, weight: Tensor, stride: int, padding: int, pool: bool) -> 
     return Shape(channels_in, channels_out, size, stride, padding, x.shape[-1], pool)
 
 
-def _kernel(x: Tensor, weight: Tensor, shape: Shape, tile: int) -> ctypes.CDLL | None:
+def _kernel(x: Tensor, weight: Tensor, shape: Shape, exact_ties: bool) -> ctypes.CDLL | None:
     applies = (
         on_cpu_in_float32(x, weight)
         and x.shape[1:] == (shape.channels_in, shape.side, shape.side)
@@ -203,6 +208,7 @@ def _kernel(x: Tensor, weight: Tensor, shape: Shape, tile: int) -> ctypes.CDLL |
         and min(len(x), shape.output_side) > 0
         and _suits(shape, len(x))
     )
+    tile = min(2, shape.best_tile) if exact_ties else shape.best_tile
     return compiled_kernel(shape, tile, backward=False) if applies else None
 
 
@@ -217,11 +223,12 @@ def convolve(
 ) -> Tensor | None:
     """Return the convolution, which can be differentiated once, or None if no kernel applies.
 
-    Over a flat patch of an image, the pixels of a pooling window tie, and which of them wins
-    changes the input gradient. `exact_ties` takes tiles of 2×2, whose rounding keeps such ties.
+    Over a flat patch of an image, the pixels of a pooling window tie, or ReLU gets an exact zero.
+    Rounding would then decide the input gradient. `exact_ties` takes tiles of 2×2, which keep both,
+    as each of their outputs is computed from its own patch alone.
     """
     shape = _shape(x, weight, stride, padding, pool)
-    kernel = _kernel(x, weight, shape, 2 if exact_ties else shape.best_tile)
+    kernel = _kernel(x, weight, shape, exact_ties)
     if kernel is None or not on_cpu_in_float32(bias):
         return None
     note("winograd")
@@ -229,7 +236,9 @@ def convolve(
     return _Convolution.apply(x, weight, bias, None, None, shape, kernel, (False, False))[0]
 
 
-def activating_convolution(x: Tensor, weight: Tensor, stride: int) -> Activating | None:
+def activating_convolution(
+    x: Tensor, weight: Tensor, stride: int, exact_ties: bool = False
+) -> Activating | None:
     """Prepare a 3×3 convolution of relu((x − centre)·scale + shift + residual), padded by 1.
 
     The function takes centre, scale and shift stacked, or None to convolve x itself; the residual,
@@ -237,7 +246,7 @@ def activating_convolution(x: Tensor, weight: Tensor, stride: int) -> Activating
     variance of each channel, stacked, and the activation at every `stride`-th row and column.
     """
     shape = _shape(x, weight, stride, 1, pool=False)
-    if (kernel := _kernel(x, weight, shape, shape.best_tile)) is None:
+    if (kernel := _kernel(x, weight, shape, exact_ties)) is None:
         return None
     note("winograd")
     bias = weight.new_zeros(len(weight))

@@ -1,4 +1,4 @@
-"""Each example's loss and gradient sizes at several prior variances of one ReLU MLP."""
+"""Each example's loss and gradient sizes at several prior variances of one ReLU net."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradbound.adapt.examples import Examples
 from gradbound.adapt.losses import Loss
-from gradbound.fast import MlpSweep, dense
-from gradbound.measure.chunks import in_chunks
+from gradbound.fast import CnnSweep, MlpSweep, dense
+from gradbound.measure.chunks import chunk_size, in_chunks
 from gradbound.measure.covariance import Covariance, Diagonal, Isotropic
 from gradbound.measure.gradients import draw_rows, example_losses, squared_sizes
 
@@ -48,15 +48,23 @@ def _by_grams(weight: Tensor, covariance: Covariance, examples: Examples) -> Squ
 
 
 def swept_rows(
-    sweep: MlpSweep, stds: Sequence[float], examples: Examples, loss: Loss, covariance: Covariance
+    sweep: MlpSweep | CnnSweep,
+    stds: Sequence[float],
+    examples: Examples,
+    loss: Loss,
+    covariance: Covariance,
 ) -> np.ndarray:
     """Return ℓ, s and ‖∇ₓℓ‖² with shape (stds, 3, examples). Sorting by class makes it faster."""
-    by_grams = _by_grams(sweep.first_weight, covariance, examples)
-    squares = by_grams or (lambda g, y: squared_sizes(sweep.by_inputs(g), y, covariance))
+    if isinstance(sweep, CnnSweep):
+        squares: Squares = partial(squared_sizes, covariance=covariance)
+        size = chunk_size(sweep.model, examples)
+    else:
+        by_grams = _by_grams(sweep.first_weight, covariance, examples)
+        squares = by_grams or (lambda g, y: squared_sizes(sweep.by_inputs(g), y, covariance))
+        size = GPU_CHUNK if examples.x.is_cuda else GRAM_CHUNK if by_grams else examples.chunk_size
 
     def rows(chunk: Examples) -> Tensor:
         swept = sweep(chunk.x, stds, partial(example_losses, loss, labels=chunk.y))
         return torch.stack([draw_rows(losses, squares(g, chunk.y), c) for losses, g, c in swept])
 
-    size = GPU_CHUNK if examples.x.is_cuda else GRAM_CHUNK if by_grams else None
     return in_chunks(examples, rows, size)

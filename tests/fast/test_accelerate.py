@@ -61,6 +61,7 @@ def test_the_matrices_compute_a_convolution(tile, size, stride):
     [
         (36, 36, 3, 1, 1, 8, True, 8),
         (3, 13, 3, 1, 0, 9, True, 16),
+        (9, 13, 3, 1, 0, 5, True, 16),
         (19, 1, 3, 1, 1, 2, True, 4),
         (4, 4, 3, 1, 7, 3, True, 4),
         (16, 32, 3, 1, 1, 7, False, 8),
@@ -99,6 +100,32 @@ def test_flat_patches_keep_their_input_gradients():
     found = measure_draw(model, examples, nll, Isotropic(1.0))
     expected = measure_draw(model.double(), examples.double(), nll, Isotropic(1.0))
     assert found.s.mean() == pytest.approx(expected.s.mean(), rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("kind", ["trunk", "trunk without BatchNorm", "chain"])
+def test_exact_zeros_keep_their_input_gradients(kind):
+    """ReLU passes no gradient at 0, and tiles of 4×4 would round some zeros up."""
+    model = small_trunk(batchnorm=kind == "trunk").eval()
+    if kind == "chain":
+        model = nn.Sequential(
+            *model[:3], nn.Conv2d(5, 19, 3, 2, 1, bias=False), nn.ReLU(), model[6]
+        )
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.zeros_(layer.bias)
+    x = torch.zeros(7, 5, 9, 9)
+    x[:, :, 3:5, 2:4] = torch.randn(7, 5, 2, 2)
+    precise = x.double().requires_grad_()
+    expected = with_gradients(copy.deepcopy(model).double()(precise), [precise])
+    with recording() as ran:
+        found = with_gradients(prepare(model, "probing", MANY)(x.requires_grad_()), [x])
+    assert "winograd" in ran
+    assert_near(found, expected)
+
+
+def test_probes_keep_pytorchs_convolutions_before_overlapping_pooling_windows():
+    model = nn.Sequential(nn.Conv2d(5, 5, 3), nn.MaxPool2d(3, 1), nn.Flatten())
+    assert list(prepare(model, "probing", MANY)) == list(model)
 
 
 @pytest.mark.parametrize(("relu", "adds"), [(False, False), (True, False), (True, True)])

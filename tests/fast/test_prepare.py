@@ -34,7 +34,7 @@ def fast_paths(out):
     return {origin["stage"]: origin["fast_paths"] for origin in record["origins"]}
 
 
-@pytest.mark.parametrize("use", ["probing", "fitting", "penalty"])
+@pytest.mark.parametrize("use", ["fitting", "penalty"])
 def test_prepared_nets_take_other_weights_under_the_models_names(use):
     model = nn.Sequential(*pooled(), nn.Flatten(), nn.Linear(72, 2))
     weights = {name: torch.randn_like(value) for name, value in model.named_parameters()}
@@ -113,7 +113,14 @@ def test_turning_the_kernels_off_gives_the_model_itself_and_compiles_nothing(mon
     ("model", "expected"),
     [
         ("mlp", {"train": ["mlp_sgd"], "prior": ["mlp_sweep"], "isotropic": []}),
-        ("cnn", dict.fromkeys(("train", "prior", "isotropic"), ["conv_pool"])),  # noqa: RUF024
+        (
+            "cnn",
+            {
+                "train": ["conv_pool"],
+                "prior": ["cnn_sweep", "conv_pool"],
+                "isotropic": ["conv_pool"],
+            },
+        ),
     ],
 )
 def test_a_record_names_the_paths_that_ran(model, expected, gradbound_cli, out, monkeypatch):
