@@ -23,11 +23,11 @@ CHECKED_EXAMPLES = 8
 
 
 def _trace(model: nn.Module, x: Tensor, see: Callable[[str, Tensor], None]) -> None:
-    """Show the submodules' outputs to `see` as they finish. The model's own is the last."""
+    """Show `see` a copy of each submodule's output as it finishes. The model's own is the last."""
 
     def show(name: str, module: nn.Module, _: Any, output: Any) -> None:
         if isinstance(output, Tensor):
-            see(f"layer {name} ({type(module).__name__})", output)
+            see(f"layer {name} ({type(module).__name__})", output.clone())
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -41,7 +41,7 @@ def _first_to_differ(
 ) -> str | None:
     """Name the first layer whose output for one of the `others` differs from that for `x`."""
     reference, found = list[Tensor](), list[str]()
-    _trace(model, x, lambda _, output: reference.append(output.clone()))
+    _trace(model, x, lambda _, output: reference.append(output))
 
     def compare(expected: Iterator[Tensor], name: str, output: Tensor) -> None:
         if (first := next(expected, None)) is not None and differ(first, output):
