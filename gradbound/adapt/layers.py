@@ -11,7 +11,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from gradbound.fast import prepare
+from gradbound.fast import prepare, return_freed_memory
 
 NORMALISATIONS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -97,6 +97,7 @@ def calibrate(model: nn.Module, x: Tensor) -> None:
         layer.train()
     if layers:
         prepare(model, "losses", len(x))(x.clone())
+        return_freed_memory()
     model.eval()
 
 

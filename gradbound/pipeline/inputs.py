@@ -20,6 +20,7 @@ from gradbound.data.sources import open_source
 from gradbound.data.split import Source, Split
 from gradbound.data.subsample import subsampled
 from gradbound.errors import DataError, ModelError
+from gradbound.fast import return_freed_memory
 from gradbound.models.weights import load_weights
 from gradbound.pipeline import built_in_trials, user_trials
 from gradbound.pipeline.run import Run
@@ -109,6 +110,7 @@ class RunInputs:
         split, standardise = self.split(name), self.run.dataset.standardise
         key = f"{split.fingerprint} {standardise and self.split('test').fingerprint} {self.device}"
         if key not in self.cache.on_device:
+            return_freed_memory()
             examples = Examples.from_split(split)
             if scale := self.standardisation:
                 examples = replace(examples, x=scale(examples.x))

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from gradbound.fast import return_freed_memory
 from gradbound.models.backbone import features_kept_in
 from gradbound.pipeline.inputs import RunInputs
 from gradbound.pipeline.training import solution, training_stage
@@ -23,7 +24,7 @@ class _RunProblem:
 
     def task(self, model: nn.Module, needs: Needs, settings: object = None) -> Task:
         train, test = map(self._inputs.examples, ("train", "test"))
-        return checked_task(
+        task = checked_task(
             model,
             (train.x, train.y),
             needs,
@@ -37,6 +38,8 @@ class _RunProblem:
             standardisation=self.standardisation,
             sign_of_groups=self._inputs.source.sign_of_groups,
         )
+        return_freed_memory()
+        return task
 
     def initial_model(self, seed: int | None = None) -> nn.Module:
         return self._inputs.initial_model(seed)
