@@ -23,6 +23,9 @@ typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 #define OUT_VECTORS VECTORS(COUT)
 #define ROW_VECTORS VECTORS(SIZE * CIN) /* a patch is SIZE runs of SIZE * CIN floats */
 #define PATCH_VECTORS (SIZE * ROW_VECTORS)
+#define REGION_ROW ((SIZE + 1) * CIN)   /* a region holds the four patches of a pooling window */
+#define REGION_VECTORS VECTORS((SIZE + 1) * REGION_ROW)
+#define PLACED ((SIZE + 1) * REGION_ROW <= 64 && COUT <= 256) /* too small to repay sorting */
 #define TILE 14                         /* accumulators that fit sixteen registers */
 
 /* Where the patch of pixel `corner` (0 to 3) of pooling window `cell` starts in the padded image. */
@@ -132,24 +135,54 @@ void weight_gradient(int images, int slices, const float *x, const float *dy,
         }
 }
 
+/* Add one pooling window's gradient to the padded image, with the channels sorted by winner. */
+INLINE void add_by_corner(const float *weight, const float *dy, const uint8_t *winners,
+                          float *region) {
+    float scale[5][COUT];
+    int start[5][COUT], count[5] = {0};
+    for (int c = 0; c < COUT; c++) {
+        int corner = winners[c], slot = count[corner]++;
+        scale[corner][slot] = dy[c];
+        start[corner][slot] = c * PATCH_VECTORS * LANES;
+    }
+    for (int corner = 0; corner < 4; corner++)
+        add_patches(count[corner], scale[corner], start[corner], weight,
+                    region + patch_start(0, corner), 0);
+}
+
+/* The same without sorting, from each channel's weights as each corner places them in the region. */
+INLINE void add_placed(const vec *placed, const float *dy, const uint8_t *winners, float *region) {
+    float scale[COUT];
+    int start[COUT];
+    for (int c = 0; c < COUT; c++) {
+        scale[c] = winners[c] < 4 ? dy[c] : 0;
+        start[c] = winners[c] < 4 ? (4 * c + winners[c]) * REGION_VECTORS : 0;
+    }
+    union { vec vectors[REGION_VECTORS]; float each[SIZE + 1][REGION_ROW]; } sum = {0};
+    for (int c = 0; c < COUT; c++)
+        UNROLL for (int v = 0; v < REGION_VECTORS; v++)
+            sum.vectors[v] += scale[c] * placed[start[c] + v];
+    UNROLL for (int row = 0; row <= SIZE; row++)
+#pragma omp simd
+        for (int i = 0; i < REGION_ROW; i++) region[row * PITCH + i] += sum.each[row][i];
+}
+
 /* weight: [COUT][PATCH_VECTORS], with zeros where a row's last vector overhangs. */
 void input_gradient(int images, const float *weight, const float *dy, const uint8_t *winners,
                     float *dx) {
+    _Alignas(64) float placed[PLACED ? 4 * COUT : 1][REGION_VECTORS * LANES] = {0};
+    for (int i = 0; PLACED && i < 4 * COUT; i++)
+        for (int row = 0; row < SIZE; row++)
+            memcpy(placed[i] + (row + i % 4 / 2) * REGION_ROW + i % 2 * CIN,
+                   weight + (i / 4 * SIZE + row) * ROW_VECTORS * LANES, SIZE * CIN * sizeof(float));
 #pragma omp parallel for
     for (int64_t n = 0; n < images; n++) {
         float padded[PADDED] = {0};
         for (int cell = 0; cell < CELLS; cell++) {
-            float scale[5][COUT];
-            int start[5][COUT], count[5] = {0};
             int64_t out = (n * CELLS + cell) * COUT;
-            for (int c = 0; c < COUT; c++) {
-                int corner = winners[out + c], slot = count[corner]++;
-                scale[corner][slot] = dy[out + c];
-                start[corner][slot] = c * PATCH_VECTORS * LANES;
-            }
-            for (int corner = 0; corner < 4; corner++)
-                add_patches(count[corner], scale[corner], start[corner], weight,
-                            padded + patch_start(cell, corner), 0);
+            float *region = padded + patch_start(cell, 0);
+            if (PLACED) add_placed((const vec *)placed, dy + out, winners + out, region);
+            else add_by_corner(weight, dy + out, winners + out, region);
         }
         for (int row = 0; row < SIDE; row++)
             memcpy(dx + (n * SIDE + row) * SIDE * CIN, padded + (row + PAD) * PITCH + PAD * CIN,
