@@ -3,3 +3,4 @@ _target_: gradbound.models.resnet18
 width: 64
 skip: false
 batchnorm: true
+dropout: 0.0

@@ -49,6 +49,7 @@ def padding(input_shape: Sequence[int]) -> list[nn.Module]:
     return [nn.ZeroPad2d((columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))]
 
 
-def pooled_classifier(channels: int, num_classes: int) -> list[nn.Module]:
+def pooled_classifier(channels: int, num_classes: int, dropout: float = 0.0) -> list[nn.Module]:
     """Average over the pixels, and apply one dense layer."""
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, num_classes)]
+    dropped = [nn.Dropout(dropout)] if dropout else []
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), *dropped, nn.Linear(channels, num_classes)]

@@ -84,6 +84,7 @@ def resnet18(
     width: int = 64,
     skip: bool = True,
     batchnorm: bool = True,
+    dropout: float = 0.0,
 ) -> nn.Sequential:
     """`width` is the first stage's channel count. `skip` and `batchnorm` switch those parts off."""
     return nn.Sequential(
@@ -92,7 +93,7 @@ def resnet18(
         _norm(width, batchnorm),
         nn.ReLU(inplace=True),
         *(Block(*sizes, skip, batchnorm) for sizes in block_sizes(width)),
-        *pooled_classifier(8 * width, num_classes),
+        *pooled_classifier(8 * width, num_classes, dropout),
     )
 
 
