@@ -197,9 +197,10 @@ def with_trunk(model: Any, exact_ties: bool) -> nn.Module:
     if start < 0:
         return model
     conv, norm, relu = layers[start : start + 3]
-    fits = (
-        is_plain(norm, Shift) and _is_unit(conv, nn.Identity()) if fixup else _is_unit(conv, norm)
-    )
+    if fixup:
+        fits = is_plain(norm, Shift) and _is_unit(conv, nn.Identity())
+    else:
+        fits = _is_unit(conv, norm, (1, 2))
     if not (fits and is_plain(relu, nn.ReLU)):
         return model
     end = blocks.index(False, start + 3)

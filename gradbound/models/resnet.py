@@ -28,12 +28,12 @@ def _norm(channels: int, batchnorm: bool) -> nn.Module:
     return nn.BatchNorm2d(channels) if batchnorm else nn.Identity()
 
 
-def block_sizes(width: int) -> Iterator[tuple[int, int, int]]:
-    """Yield the input channels, output channels and stride of the eight blocks."""
+def block_sizes(width: int, blocks: int = 2) -> Iterator[tuple[int, int, int]]:
+    """Yield the input channels, output channels and stride of the four stages' blocks."""
     for stage in range(4):
         outputs = width << stage
         yield (outputs // 2, outputs, 2) if stage else (outputs, outputs, 1)
-        yield outputs, outputs, 1
+        yield from [(outputs, outputs, 1)] * (blocks - 1)
 
 
 class Block(nn.Module):
@@ -85,14 +85,19 @@ def resnet18(
     skip: bool = True,
     batchnorm: bool = True,
     dropout: float = 0.0,
+    blocks: int = 2,
+    stride: int = 1,
 ) -> nn.Sequential:
-    """`width` is the first stage's channel count. `skip` and `batchnorm` switch those parts off."""
+    """`width` is the first stage's channel count. `skip` and `batchnorm` switch those parts off.
+
+    Each stage has `blocks` blocks, so 1 gives ResNet10. `stride` is the first convolution's.
+    """
     return nn.Sequential(
         *padding(input_shape),
-        conv3x3(image_shape(input_shape)[0], width),
+        conv3x3(image_shape(input_shape)[0], width, stride),
         _norm(width, batchnorm),
         nn.ReLU(inplace=True),
-        *(Block(*sizes, skip, batchnorm) for sizes in block_sizes(width)),
+        *(Block(*sizes, skip, batchnorm) for sizes in block_sizes(width, blocks)),
         *pooled_classifier(8 * width, num_classes, dropout),
     )
 

@@ -37,6 +37,8 @@ RULES: dict[str, Rule] = {
     "pooled": FLAG,
     "mirror": FLAG,
     "repeats": whole(1, 100),
+    "blocks": whole(1, 100),
+    "stride": whole(1, 2),
 }
 
 
