@@ -11,7 +11,8 @@ common keys:
   dataset=     mnist cifar10 cifar100 fashion_mnist mnist_sample gaussian_mixture
                csv npz folder custom
   model=       mlp cnn convnet resnet18[_noskip][_nobn] resnet18_fixup preact_resnet18 googlenet
-               vgg11|13|16|19 densenet121 mobilenet efficientnet_b0 pretrained zero_shot custom
+               vgg11|13|16|19 densenet121 mobilenet efficientnet_b0 narrow_resnet
+               pretrained zero_shot custom
   experiment=  table_1 figure_1 figure_2 table_c1 table_c1_early table_c1_narrow table_c2
                label_balance draws posterior_bound certify objectives study
   only.KEY=    just the experiment's cases with this value, such as only.dataset=mnist

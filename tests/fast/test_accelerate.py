@@ -152,10 +152,10 @@ def test_batchnorm(shape, relu, adds):
     assert_near(results(layer, torch.float32), results(precise, torch.float64))
 
 
-def small_trunk(skip=True, batchnorm=True):
+def small_trunk(skip=True, batchnorm=True, stride=1):
     """Odd sides, and channels that fill no whole vector, meet every edge of the kernel."""
     norm = nn.BatchNorm2d(5, momentum=0.3) if batchnorm else nn.Identity()
-    stem = nn.Conv2d(5, 5, 3, padding=1, bias=False), norm, nn.ReLU()
+    stem = nn.Conv2d(5, 5, 3, stride, padding=1, bias=False), norm, nn.ReLU()
     blocks = [Block(*sizes, skip, batchnorm) for sizes in ((5, 5, 1), (5, 19, 2), (19, 19, 1))]
     model = nn.Sequential(*stem, *blocks, nn.Flatten())
     for layer in model.modules():
@@ -187,6 +187,10 @@ def test_a_trunk_is_the_same_net(skip, batchnorm, threads):
     with recording() as ran:
         assert assert_same_net(small_trunk(skip, batchnorm), torch.randn(7, 5, 9, 9))
     assert "winograd" in ran
+
+
+def test_a_trunk_with_a_strided_stem_is_the_same_net():
+    assert assert_same_net(small_trunk(stride=2), torch.randn(7, 5, 18, 18))
 
 
 @pytest.mark.parametrize("lacking", [(5, 5), (5, 19), (19, 19)])

@@ -160,11 +160,21 @@ def test_fixups_initialisation():
     assert size(model) == size(plain) + 8 * 5 + 2
 
 
-@pytest.mark.parametrize(("build", "hidden"), [(models.mlp, 2), (models.cnn, 1)])
-def test_dropout_follows_each_hidden_dense_layer_and_acts_only_in_training(build, hidden):
+@pytest.mark.parametrize(
+    ("build", "hidden"), [(models.mlp, 2), (models.cnn, 1), (models.resnet18, 1)]
+)
+def test_dropout_precedes_the_later_dense_layers_and_acts_only_in_training(build, hidden):
     nets, x = [], torch.randn(4, 1, 32, 32)
     for dropout in (0.0, 0.5):
         torch.manual_seed(0)
         nets.append(build((1, 32, 32), 3, width=8, dropout=dropout).eval())
     assert [layer.p for layer in nets[1] if hasattr(layer, "p")] == [0.5] * hidden
     assert torch.equal(nets[0](x), nets[1](x)) and not torch.equal(nets[0](x), nets[1].train()(x))
+
+
+@pytest.mark.parametrize(("blocks", "stride", "layers", "side"), [(1, 2, 10, 2), (2, 1, 18, 4)])
+def test_a_resnets_depth_and_last_side(blocks, stride, layers, side):
+    model = models.resnet18((3, 32, 32), 10, width=4, blocks=blocks, stride=stride)
+    convolutions = [m for m in model.modules() if getattr(m, "kernel_size", 0) == (3, 3)]
+    assert len(convolutions) + 1 == layers
+    assert model[:-3](torch.zeros(2, 3, 32, 32)).shape == (2, 32, side, side)
