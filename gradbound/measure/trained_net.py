@@ -8,7 +8,6 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from gradbound.adapt.copying import private_copy
@@ -28,6 +27,8 @@ from gradbound.safeguards.task import Task
 Function = Callable[[Tensor], Tensor]
 # Flatness asks for the noise that adds this much to the training error, on average over the draws.
 ADDED_ERROR, NOISE_DRAWS = 0.1, 10
+# So many of them find where the search begins.
+ROUGH_DRAWS = 2
 # The draws differ more than samples of this size do, so each one is tried on such a sample.
 EXAMPLES_PER_DRAW = 256
 MOST_NOISE_KEPT = 2**26
@@ -70,6 +71,17 @@ def _log_scaling(step: Step) -> float:
     if not isinstance(constant, int | float):
         raise NotApplicableError(f"a branch applies {step.name} with a tensor")
     return 2 * SCALINGS[step.name] * np.log(abs(constant))
+
+
+def _crossing(rising: Callable[[float], float], start: float, step: float) -> float:
+    """Walk to where the flatness search's function passes 0, and interpolate in the last step."""
+    before = rising(start)
+    step = -step if before > 0 else step
+    for steps in range(1, 21):
+        if ((after := rising(start + steps * step)) > 0) != (before > 0):
+            return start + step * (steps - after / (after - before))
+        before = after
+    raise NotApplicableError("no size of noise adds just 0.1 to the training error")
 
 
 def _is_vector(weight: Tensor) -> bool:
@@ -218,7 +230,9 @@ class TrainedNet:
         return any(bool((total - 1).abs().max() < 1e-4) for total in totals)
 
     def _logits(self, model: nn.Module, use: Use) -> Function:
-        return partial(_before_softmax, model) if self._ends_in_softmax else prepare(model, use)
+        if self._ends_in_softmax:
+            return partial(_before_softmax, model)
+        return prepare(model, use, len(self.train))
 
     @torch.no_grad()
     def margins_of(self, examples: Examples, network: Function | None = None) -> np.ndarray:
@@ -329,10 +343,10 @@ class TrainedNet:
     ) -> float:
         """Find the σ at which noise with this std adds 0.1 to the training error.
 
-        Every σ gets the same draws, so Brent's method needs few steps to come within 1%.
+        Every σ gets the same draws, so the error is smooth enough to interpolate.
         """
         noisy = private_copy(self.network.model)
-        network, weights = prepare(noisy, "losses"), self.network.weights(noisy)
+        network, weights = prepare(noisy, "losses", len(self.train)), self.network.weights(noisy)
         order = torch.randperm(len(self.train), generator=torch_generator(self.seed, "flatness"))
         size = min(EXAMPLES_PER_DRAW, len(order))
         samples = order[torch.arange(NOISE_DRAWS * size) % len(order)].view(NOISE_DRAWS, size)
@@ -347,23 +361,17 @@ class TrainedNet:
         is_small = sum(w.numel() for w in weights) * NOISE_DRAWS <= MOST_NOISE_KEPT
         noises = cache(noise_of) if is_small else noise_of
 
-        @cache
-        def excess(log_sigma: float) -> float:
+        def excess(draws: int, log_sigma: float) -> float:
             errors, stds = [], [std(math.exp(log_sigma), mean) for mean in self.weights]
-            for draw, sample in enumerate(samples):
+            for draw, sample in enumerate(samples[:draws]):
                 parts = zip(weights, self.weights, stds, noises(draw), strict=True)
                 for weight, mean, scale, noise in parts:
                     weight.copy_(mean + scale * noise)
                 errors.append(~(self.margins_of(self.train.take(sample), network) > 0))
             return math.sqrt(np.mean(errors)) - math.sqrt(target)
 
-        near = math.log(guess)
-        step = -0.7 if excess(near) > 0 else 0.7
-        for _ in range(20):
-            if excess(near) * excess(near + step) <= 0:
-                return math.exp(brentq(excess, near, near + step, xtol=0.01))
-            near += step
-        raise NotApplicableError("no size of noise adds just 0.1 to the training error")
+        rough = _crossing(partial(excess, ROUGH_DRAWS), math.log(guess), 0.7)
+        return math.exp(_crossing(partial(excess, NOISE_DRAWS), rough, 0.15))
 
     @cached_property
     def sigma(self) -> float:
