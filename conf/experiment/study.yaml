@@ -1,7 +1,8 @@
 # Which measure predicts the generalisation gap? Three families of nets, trained to one loss.
+# noise_to_signal was developed on the CNNs of width 16, so all other nets are its test.
 shared:
   seed: [0, 1]
-  measures: all
+  measures: [all, noise_to_signal]
   bounds: [theorem_3_6]
   dataset.standardise: true
   train.stop_loss: 0.01

@@ -15,7 +15,7 @@ from gradbound.adapt.losses import Loss
 from gradbound.api.arguments import LOSS, public
 from gradbound.checks import SEED, Rule, one_of, some
 from gradbound.errors import ModelError, SettingError, user_code
-from gradbound.measure.catalogue import MEASURES
+from gradbound.measure.catalogue import MEASURES, our_measures
 from gradbound.measure.checkpoints import Checkpoint, Paths, find_checkpoints
 from gradbound.measure.computing import (
     Measures,
@@ -53,7 +53,7 @@ def _wanted(measures: object) -> tuple[list[str], dict[str, OwnMeasure]]:
     wanted = rule.check("measures", measures)
     functions = [each for each in wanted if callable(each)]
     own = {getattr(function, "__name__", repr(function)): function for function in functions}
-    ours = [name for name in MEASURES if name in wanted or "all" in wanted]
+    ours = our_measures(wanted)
     if len({*ours, *own}) < len(ours) + len(functions):
         raise SettingError("Two measures have the same name. Rename your function.")
     return ours, own

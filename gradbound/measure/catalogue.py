@@ -1,10 +1,17 @@
 """The names of our generalisation measures, and what each one reads. It needs no torch.
 
-generalisation.py has a function of each name.
+generalisation.py or sensitivity.py has a function of each name.
 """
 
-WEIGHTS, TRAINING, HELD_OUT_INPUTS = "weights", "training data", "held-out inputs"
+from collections.abc import Collection
+
+WEIGHTS, TRAINING = "weights", "training data"
+HELD_OUT_INPUTS, HELD_OUT_DATA = "held-out inputs", "held-out data"
 DISAGREEMENT = "disagreement"
+# This predicts nothing, but its score shows how much of the gaps' order is the seeds' noise.
+OTHER_GAP = "gap_of_other_seeds"
+# "all" leaves these out. They hold every layer's values at once, which a large net has no room for.
+ON_REQUEST = ("noise_to_signal",)
 
 _PRODUCTS = ("frobenius_product", "spectral_product", "frobenius_sum", "spectral_sum")
 _OVER_MARGIN = tuple(f"{name}_over_margin" for name in _PRODUCTS)
@@ -23,7 +30,13 @@ STANDARD = {
 }
 MEASURES = STANDARD | {
     **dict.fromkeys(("grad_sq", "jacobian", "input_margin", "flip_rate"), TRAINING),
-    **dict.fromkeys(("constrained_margin", "hidden_margin", "mixup_error"), TRAINING),
+    **dict.fromkeys(("constrained_margin", "hidden_margin", "mixup_error", *ON_REQUEST), TRAINING),
     **dict.fromkeys((DISAGREEMENT, "held_out_flip_rate"), HELD_OUT_INPUTS),
-    "held_out_grad_sq": "held-out data",
+    "held_out_grad_sq": HELD_OUT_DATA,
 }
+
+
+def our_measures(wanted: Collection[object]) -> list[str]:
+    """Return those of our measures that these names, or "all" among them, ask for."""
+    usual = MEASURES.keys() - ON_REQUEST if "all" in wanted else ()
+    return [name for name in MEASURES if name in wanted or name in usual]

@@ -102,6 +102,33 @@ def hidden_margin(net: TrainedNet) -> float:
     return _inverse((np.median(torch.cat(distances, 1).cpu().numpy(), 1) / spreads).mean())
 
 
+def _signal_to_noise(values: Tensor, gradients: Tensor, labels: Tensor) -> float:
+    """Return the mean of √(gᵀBg / gᵀWg) over the gradients g that are not zero."""
+    members = functional.one_hot(labels.unique(return_inverse=True)[1]).to(values)
+    counts, projected = members.sum(0), gradients @ (values - values.mean(0)).T
+    means = projected @ members / counts
+    between, within = means.square() @ counts, (projected - means @ members.T).square().sum(1)
+    return float((between / within).sqrt().nanmean())
+
+
+def noise_to_signal(net: TrainedNet) -> float:
+    """One over the mean, over layers h and examples, of √(gᵀBg / gᵀWg), with g = ∇ₕ margin.
+
+    B and W are the scatter of h between and within classes. So this takes each gradient for a
+    linear classifier, and asks how well it tells the classes of other examples apart. The layers
+    are the inputs of each dense or convolutional layer but the last. It is our own measure.
+    """
+    some = net.some
+    if some.y.bincount().max() < 2:
+        raise NotApplicableError("no class has two examples, so there is no scatter within one")
+    by_input = torch.cat(list(net.margin_gradients(some)))[:, 0]
+    ratios = [_signal_to_noise(_flat(net, some), by_input, some.y)]
+    for chunks in zip(*(layers[:-1] for _, layers in net.hidden_gradients(some)), strict=True):
+        values, gradients = (torch.cat(parts).flatten(1) for parts in zip(*chunks, strict=True))
+        ratios.append(_signal_to_noise(values, gradients, some.y))
+    return 1 / np.mean(ratios)
+
+
 def mixup_error(net: TrainedNet) -> float:
     """The error on the midpoints of two training inputs of one class (Natekar and Sharma 2020)."""
     x, y = net.train.x, net.train.y

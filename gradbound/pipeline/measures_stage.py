@@ -4,7 +4,7 @@ from functools import cache, partial
 
 from torch import nn
 
-from gradbound.measure.catalogue import MEASURES
+from gradbound.measure.catalogue import MEASURES, our_measures
 from gradbound.measure.computing import measured_for_table, some_held_out
 from gradbound.measure.trained_net import TrainedNet
 from gradbound.pipeline.built_in_trials import measures_trial
@@ -25,7 +25,7 @@ def measure_stages(inputs: RunInputs) -> list[Stage]:
     wanted = inputs.run.measures
     if not wanted:
         return []
-    ours = [name for name in MEASURES if name in wanted or "all" in wanted]
+    ours = our_measures(wanted)
     parts: list[dict[str, object]] = []
     if ours:
         trial = inputs.trial_id(["measures", ours], partial(measures_trial, tuple(ours)))

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 import gradbound
 from gradbound.errors import ModelError, SettingError
 from gradbound.fast import Sgd
-from gradbound.measure.catalogue import MEASURES
+from gradbound.measure.catalogue import MEASURES, our_measures
 
 NOISY = [name for name in MEASURES if "flatness" in name or "pacbayes" in name]
 # test_sensitivity.py has their oracles.
@@ -324,7 +324,7 @@ def test_every_measure_has_a_number_or_a_reason_for_any_model():
         nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)),
     ):
         found = gradbound.measure_model(model, blobs(30))
-        assert {*found, *found.not_applicable} == set(MEASURES) and "jacobian" in found
+        assert {*found, *found.not_applicable} == set(our_measures(["all"])) and "jacobian" in found
         assert "tenth" in found.not_applicable["inverse_margin"]
         assert "flatness" in found.not_applicable
 

@@ -61,6 +61,24 @@ def test_hidden_margin_is_in_units_of_each_layers_spread(n, monkeypatch):
         assert found["hidden_margin"] == pytest.approx(1 / np.mean(medians), rel=1e-4)
 
 
+@pytest.mark.parametrize("n", [40, 119])
+def test_noise_to_signal_weighs_each_gradient_by_the_two_scatter_matrices(n, monkeypatch):
+    monkeypatch.setattr("gradbound.measure.trained_net.chunk_size", lambda *_: 59)
+    x, y = self_labelled(model := chain(), (2, 6, 6), n)
+    ratios = []
+    for cut in (0, 4):
+        hidden = model[:cut](x).detach()
+        flat = hidden.flatten(1)
+        means = torch.stack([flat[y == label].mean(0) for label in y])
+        between, within = means.T.cov(), (flat - means).T.cov()
+        slopes = [slope(model[cut:], *pair)[1] for pair in zip(hidden, y, strict=True)]
+        ratios.append([(g @ between @ g / (g @ within @ g)).sqrt() for g in slopes if g.any()])
+    found = gradbound.measure_model(model, (x, y), measures=["all", "noise_to_signal"])
+    expected = 1 / np.mean([np.mean(own) for own in ratios])
+    assert found["noise_to_signal"] == pytest.approx(expected, rel=1e-4)
+    assert "noise_to_signal" not in gradbound.measure_model(model, (x, y))
+
+
 def test_constrained_margin_keeps_its_directions_beside_a_column_in_a_large_unit():
     x, y = self_labelled(model := nn.Sequential(nn.Linear(8, 2)), (8,))
     model[0].weight.data[:, 0] /= 1e4
@@ -105,6 +123,9 @@ def test_what_the_newer_measures_cannot_say_has_a_reason():
     assert "two seeds" in found.not_applicable["disagreement"]
     linear = gradbound.measure_model(nn.Linear(5, 3), blobs(), measures="hidden_margin")
     assert "no hidden layer" in linear.not_applicable["hidden_margin"]
+    one_each = torch.randn(3, 2, 6, 6), torch.arange(3)
+    lonely = gradbound.measure_model(chain(), one_each, measures="noise_to_signal")
+    assert "no class has two" in lonely.not_applicable["noise_to_signal"]
 
 
 class Branching(nn.Module):
