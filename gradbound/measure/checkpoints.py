@@ -14,13 +14,22 @@ from typing import Any
 
 from gradbound.data.numerals import TRUTH_VALUES, decimal_mark, is_ambiguous, to_number
 from gradbound.errors import DataError
-from gradbound.measure.catalogue import MEASURES
+from gradbound.measure.catalogue import MEASURES, OTHER_GAP
 
 TABLE = "checkpoints.csv"
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 MOST_TABLE_BYTES = 2**28
 # The table of nets has columns of these names.
-MEASURED = ("m", "gap", "fitted", "train_error", "test_examples", "not_applicable", *MEASURES)
+MEASURED = (
+    "m",
+    "gap",
+    "fitted",
+    "train_error",
+    "test_examples",
+    "not_applicable",
+    OTHER_GAP,
+    *MEASURES,
+)
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 

@@ -11,7 +11,7 @@ from gradbound.paper.comparison import AGREES, CLOSE, published
 from gradbound.paper.findings import claim_rows, conclusion, finding_rows, findings, headline
 from gradbound.paper.label_budget import label_budget
 from gradbound.paper.quantities import EARLY, NARROW
-from gradbound.paper.study import answer, study_outputs, write_study
+from gradbound.paper.study import STUDIES, answer, study_outputs, write_study
 from gradbound.report import bound_tables
 from gradbound.report.curves import figure_curves
 from gradbound.report.objectives import objectives
@@ -53,7 +53,6 @@ POSTERIORS = {
     "table_1": ("isotropic", "dziugaite_roy"),
     "posterior_bound": ("gradient",),
 }
-STUDIES = ("study", "study_paper", "study_demo")
 CSV_FILES = "results summary curves provenance findings claims measures ranking"
 PRETRAINED = (
     "A certificate that rests on a pretrained backbone, such as CLIP or ConvNeXt, is invalid if "

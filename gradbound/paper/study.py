@@ -23,6 +23,7 @@ from gradbound.report.text import csv_text, file_stem, listing
 from gradbound.store.files import write_atomically
 
 QUESTION = "Does the gradient norm predict generalisation?"
+STUDIES = ("study", "study_paper", "study_demo")
 NOISE = "dataset.label_noise"
 BOUND, COMPLEXITY = "log10_whole_bound", "log10_complexity_term"
 GRADIENT_NORM = "grad_sq"
@@ -59,11 +60,15 @@ def _settings(run: Results) -> dict[str, Any]:
 
 
 class Family:
-    """The trained nets of one experiment on one data set. `settings` are those that vary."""
+    """The trained nets of one experiment on one data set. `settings` are those that vary.
 
-    def __init__(self, results: Results) -> None:
-        self.results = results
-        self.name = f"{results['experiment']} {results['dataset']}".strip()
+    `model` tells it from any other family of that experiment and data set.
+    """
+
+    def __init__(self, results: Results, model: str = "") -> None:
+        self.results, self.model = results, model
+        self.problem = f"{results['experiment']} {results['dataset']}".strip()
+        self.name = f"{self.problem} {model}".strip()
         self._rankings: dict[str, pd.DataFrame] = {}
         self.reads: dict[str, str] = {}
         variances = results.distinct("prior.variance")
@@ -139,8 +144,7 @@ class Family:
         return self._rankings[part]
 
     def about(self) -> str:
-        tag = profile_tag(self.results)
-        text = f"{self.main_nets}." + (f" Runs: {tag}." if tag else "")
+        text = f"{self.main_nets}."
         if left_out := (~self.nets.fitted).sum():
             text += (
                 f" Of all {len(self.nets)} nets, {left_out} did not fit the training data. "
@@ -148,33 +152,12 @@ class Family:
             )
         return text
 
-    def table(self) -> Table:
-        """Tabulate the main part, and beside it the same training size with label noise."""
+    @property
+    def shown_parts(self) -> list[str]:
+        """The main part, and after it the same training size with label noise."""
         noisy = self.main.replace("clean labels", "with label noise")
         noisy = "all nets" if self.ranked.m.nunique() == 1 else noisy
-        parts = [part for part in dict.fromkeys((self.main, noisy)) if part in self.parts]
-        rows = [
-            {"measure": name, "reads": reads, "nets": str(self.ranking(self.main).nets[name])}
-            | {
-                heading + suffix: _cell(self.ranking(part), name, score)
-                for part, suffix in zip(parts, ("", " with noise"), strict=False)
-                for score, heading in HEADINGS.items()
-            }
-            for name, reads in self.ranking(self.main).reads.items()
-        ]
-        caption = (
-            f"How well each measure orders the gaps of {self.about()} A τ or a CMI of 1 is "
-            "perfect, and a guess gives 0. A sign error of 0 is perfect, and a guess gives 0.5. In "
-            "brackets are 95% intervals."
-        )
-        counts = [f"{self.ranking(part).environments.max()}" for part in parts]
-        caption += f" Pairs of grid points that count in the sign error: {listing(counts)}."
-        if "prior draws" in self.reads.values():
-            caption += " The whole bound and its complexity term are Theorem 3.6's estimates."
-        if len(parts) > 1:
-            caption += " The columns with noise add the nets of that size that had label noise."
-        stem, title = file_stem(f"ranking_{self.name}"), f"Ranking of the measures: {self.name}"
-        return filled_table(stem, title, caption, rows)
+        return [part for part in dict.fromkeys((self.main, noisy)) if part in self.parts]
 
     def write_scatter_plots(self, folder: Path) -> Path:
         nets = self.parts[self.main]
@@ -192,6 +175,47 @@ def _cell(ranking: pd.DataFrame, measure: str, score: str) -> str | None:
     return None if np.isnan(value) else f"{value:z.2f}{interval}".replace("-", "−")
 
 
+def _table(siblings: list[Family]) -> Table:
+    """Tabulate the families of one experiment and data set side by side."""
+    rankings = {
+        f"{suffix}, {family.model}" if family.model else suffix: family.ranking(part)
+        for family in siblings
+        for part, suffix in zip(family.shown_parts, ("", " with noise"), strict=False)
+    }
+    mains = pd.concat(family.ranking(family.main) for family in siblings)
+    rows = [
+        {"measure": name, "reads": own.reads.iloc[0], "nets": " + ".join(map(str, own.nets))}
+        | {
+            heading + suffix: _cell(ranking, str(name), score)
+            for suffix, ranking in rankings.items()
+            for score, heading in HEADINGS.items()
+        }
+        for name, own in mains.groupby(level=0, sort=False)
+    ]
+    rows.sort(key=lambda row: row["reads"].startswith("held"))
+    caption = (
+        f"How well each measure orders the nets by their gap. {_about(siblings)} A τ or a CMI of 1 "
+        "is perfect, and a guess gives 0. In brackets are 95% intervals."
+    )
+    if any(counts := [ranking.environments.max() for ranking in rankings.values()]):
+        caption += (
+            " A sign error of 0 is perfect, and a guess gives 0.5. Pairs of grid points that count "
+            f"in it: {listing([*map(str, counts)])}."
+        )
+    if (mains.reads == "prior draws").any():
+        caption += " The whole bound and its complexity term are Theorem 3.6's estimates."
+    if len(rankings) > len(siblings):
+        caption += " The columns with noise add the nets of that size that had label noise."
+    name = siblings[0].problem
+    stem, title = file_stem(f"ranking_{name}"), f"Ranking of the measures: {name}"
+    return filled_table(stem, title, caption, rows)
+
+
+def _about(found: list[Family]) -> str:
+    tag = profile_tag(Results.joined(family.results for family in found))
+    return " ".join(family.about() for family in found) + (f" Runs: {tag}." if tag else "")
+
+
 def _of_latest_set(results: Results) -> Results:
     """Earlier commands' checkpoints may since have been overwritten, deleted or described anew."""
     sets = results.having("checkpoint._set")
@@ -203,8 +227,12 @@ def _of_latest_set(results: Results) -> Results:
 def families(results: Results) -> list[Family]:
     """Gather the trained nets by experiment and data set, wherever one of them was measured."""
     trained = results.filter(lambda row: row["train"] != "none")
-    latest = map(current, map(_of_latest_set, trained.by("experiment", "dataset")))
-    found = [Family(nets) for nets in latest if any("measures" in run for run in nets.runs)]
+    found: list[Family] = []
+    for nets in map(current, map(_of_latest_set, trained.by("experiment", "dataset"))):
+        # In our studies each model has a grid of its own. Elsewhere it is one setting among others.
+        own = nets.by("model") if nets["experiment"] in STUDIES else [nets]
+        measured = (each for each in own if any("measures" in run for run in each.runs))
+        found += [Family(each, each["model"] if len(own) > 1 else "") for each in measured]
     return sorted(found, key=lambda family: -len(family.nets))
 
 
@@ -213,13 +241,14 @@ def ranked_families(results: Results) -> list[Family]:
 
 
 def study_outputs(results: Results) -> list[RankingFigure | Table]:
-    """Make the one figure of all the rankings, and a table of each."""
+    """Make the one figure of all the rankings, and a table for each experiment and data set."""
     if not (found := ranked_families(results)):
         return []
     rankings = {family.main_nets: family.ranking(family.main) for family in found}
-    about = " ".join(family.about() for family in found)
     tag = profile_tag(Results.joined(family.results for family in found))
-    return [ranking_figure(rankings, about, tag), *(family.table() for family in found)]
+    problems = dict.fromkeys(family.problem for family in found)
+    tables = (_table([family for family in found if family.problem == name]) for name in problems)
+    return [ranking_figure(rankings, _about(found), tag), *tables]
 
 
 def _standing(family: Family) -> str:
@@ -284,8 +313,8 @@ def write_study(results: Results, folder: Path) -> None:
     ]
     write_atomically(folder / "ranking.csv", csv_text(rows, None if rows else ["measure", *SCORES]))
     # An older ranking must not stand beside nets that now give none.
-    for family in (family for family in found if not family.parts):
-        for path in folder.glob(f"{file_stem(f'ranking_{family.name}')}.*"):
+    for name in {f.problem for f in found} - {f.problem for f in found if f.parts}:
+        for path in folder.glob(f"{file_stem(f'ranking_{name}')}.*"):
             path.unlink()
     for path in () if rows else folder.glob("figure_ranking.*"):
         path.unlink()
