@@ -1,4 +1,4 @@
-# The study on a larger grid of larger nets, for a GPU.
+# The study's three families for a GPU: larger nets, two training sizes and four seeds.
 shared:
   seed: [0, 1, 2, 3]
   measures: all
@@ -6,17 +6,22 @@ shared:
   dataset.standardise: true
   prior.draws: 16
   train.stop_loss: 0.01
-  train.epochs: 500
+  train.schedule: cosine
+  train.epochs: 100
 cases:
   - dataset: mnist
     model: mlp
     each: &grid
-      model.depth: [2, 3, 4]
-      model.width: [64, 128, 512]
-      train.learning_rate: [0.003, 0.01, 0.03]
+      dataset.train_size: [10000, 50000]
+      model.width: [128, 512]
+      model.dropout: [0.0, 0.2]
+      train.learning_rate: [0.01, 0.03]
       train.batch_size: [64, 256]
-      dataset.train_size: [4000, 16000]
-      dataset.label_noise: [0.0, 0.15]
+      train.weight_decay: [0.0, 0.0003]
   - dataset: cifar10
     model: cnn
-    each: {<<: *grid, model.width: [16, 32, 64], train.learning_rate: [0.003, 0.01]}
+    model.hidden: 512
+    each: {<<: *grid, model.width: [32, 64]}
+  - dataset: cifar10
+    model: resnet18
+    each: {<<: *grid, model.width: [16, 32]}
