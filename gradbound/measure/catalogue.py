@@ -5,11 +5,8 @@ generalisation.py or sensitivity.py has a function of each name.
 
 from collections.abc import Collection
 
-WEIGHTS, TRAINING = "weights", "training data"
-HELD_OUT_INPUTS, HELD_OUT_DATA = "held-out inputs", "held-out data"
+WEIGHTS, TRAINING, HELD_OUT_INPUTS = "weights", "training data", "held-out inputs"
 DISAGREEMENT = "disagreement"
-# This predicts nothing, but its score shows how much of the gaps' order is the seeds' noise.
-OTHER_GAP = "gap_of_other_seeds"
 # "all" leaves these out. They hold every layer's values at once, which a large net has no room for.
 ON_REQUEST = ("noise_to_signal",)
 
@@ -32,7 +29,7 @@ MEASURES = STANDARD | {
     **dict.fromkeys(("grad_sq", "jacobian", "input_margin", "flip_rate"), TRAINING),
     **dict.fromkeys(("constrained_margin", "hidden_margin", "mixup_error", *ON_REQUEST), TRAINING),
     **dict.fromkeys((DISAGREEMENT, "held_out_flip_rate"), HELD_OUT_INPUTS),
-    "held_out_grad_sq": HELD_OUT_DATA,
+    "held_out_grad_sq": "held-out data",
 }
 
 

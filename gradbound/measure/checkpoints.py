@@ -14,22 +14,13 @@ from typing import Any
 
 from gradbound.data.numerals import TRUTH_VALUES, decimal_mark, is_ambiguous, to_number
 from gradbound.errors import DataError
-from gradbound.measure.catalogue import MEASURES, OTHER_GAP
+from gradbound.measure.catalogue import MEASURES
 
 TABLE = "checkpoints.csv"
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 MOST_TABLE_BYTES = 2**28
 # The table of nets has columns of these names.
-MEASURED = (
-    "m",
-    "gap",
-    "fitted",
-    "train_error",
-    "test_examples",
-    "not_applicable",
-    OTHER_GAP,
-    *MEASURES,
-)
+MEASURED = ("m", "gap", "fitted", "train_error", "test_examples", "not_applicable", *MEASURES)
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 

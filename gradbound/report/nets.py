@@ -1,18 +1,17 @@
 """The table with a row for each trained net, which Python and the report both rank."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gradbound.measure.catalogue import DISAGREEMENT, HELD_OUT_DATA, MEASURES, OTHER_GAP
+from gradbound.measure.catalogue import DISAGREEMENT, MEASURES
 from gradbound.store.records import Measured
 
 # A net that errs on more than this share of guessing's errors in training did not fit.
 MOST_OF_GUESSING = 0.5
-Row = Mapping[str, Any]
 
 
 def net_row(
@@ -38,36 +37,31 @@ def net_row(
     return row
 
 
-def _over_other_seeds(
-    rows: Sequence[Row], settings: Sequence[str], key: str, value: Callable[[Any, Any], float]
-) -> list[float]:
-    """Give each net that fitted the mean `value` of its `key` and that of another seed."""
+def _disagreements(rows: Sequence[Mapping[str, Any]], settings: Sequence[str]) -> list[float]:
+    """Give each net that fitted its mean disagreement with the other seeds of its setting."""
     seeds: dict[str, list[int]] = {}
     for index, row in enumerate(rows):
-        if row["fitted"] and row.get(key) is not None:
-            seeds.setdefault(repr([row.get(name) for name in settings]), []).append(index)
+        if row["fitted"] and row.get("predictions"):
+            seeds.setdefault(repr([row.get(key) for key in settings]), []).append(index)
     found: list[list[float]] = [[] for _ in rows]
     for a, b in (pair for own in seeds.values() for pair in itertools.permutations(own, 2)):
-        found[a].append(value(rows[a][key], rows[b][key]))
+        found[a].append(np.not_equal(rows[a]["predictions"], rows[b]["predictions"]).mean())
     return [round(float(np.mean(own)), 10) if own else np.nan for own in found]
 
 
 def net_table(
-    rows: Sequence[Row], settings: Sequence[str], reads: Mapping[str, str]
+    rows: Sequence[Mapping[str, Any]], settings: Sequence[str], reads: Mapping[str, str]
 ) -> pd.DataFrame:
     """Its `attrs` name the `settings` that vary, and say what each measure `reads`."""
     # Two files with the very same losses hold one net, as `best.pt` and its epoch's file do.
-    distinct: dict[object, Row] = {}
+    distinct: dict[object, Mapping[str, Any]] = {}
     for index, row in enumerate(rows):
         distinct.setdefault((row.get("file") and row.get("scores")) or index, row)
     rows = list(distinct.values())
     table = pd.DataFrame(rows).drop(columns=["predictions", "scores"], errors="ignore")
     varied = [key for key in settings if table[key].astype(str).nunique(dropna=False) > 1]
-    table[DISAGREEMENT] = _over_other_seeds(
-        rows, varied, "predictions", lambda own, other: np.not_equal(own, other).mean()
-    )
-    table[OTHER_GAP] = _over_other_seeds(rows, varied, "gap", lambda _, other: other)
+    table[DISAGREEMENT] = _disagreements(rows, varied)
     table = table.loc[:, (table.notna() & table.ne("")).any() | table.columns.isin(varied)]
-    reads = {**reads, DISAGREEMENT: MEASURES[DISAGREEMENT], OTHER_GAP: HELD_OUT_DATA}
+    reads = {**reads, DISAGREEMENT: MEASURES[DISAGREEMENT]}
     table.attrs = {"settings": varied, "reads": {k: v for k, v in reads.items() if k in table}}
     return table

@@ -10,7 +10,7 @@ from scipy.stats import kendalltau
 
 from gradbound.checks import COUNT, SEED, TEXT, some
 from gradbound.errors import DataError, SettingError
-from gradbound.measure.catalogue import LOGARITHMS, OTHER_GAP, STANDARD
+from gradbound.measure.catalogue import LOGARITHMS, STANDARD
 from gradbound.progress import counted
 from gradbound.report.scores import named, scores, tau_difference
 
@@ -179,9 +179,6 @@ def rank_measures(
                 row |= named(
                     "tau_difference", tau_difference(nets[kept], other[kept], grid[kept], seed)
                 )
-        if name == OTHER_GAP:
-            # These scores average the seeds first, which makes it the gap itself.
-            row |= {key: np.nan for key in row if key.startswith(("granulated_tau", "cmi"))}
         rows.append(row)
     ranking = _best_first(pd.DataFrame(rows)) if is_complete else pd.DataFrame(rows)
     ranking.attrs = {"unfitted": len(whole) - len(table)}

@@ -61,11 +61,8 @@ def test_the_table_has_each_nets_gap_distance_and_disagreement(nets):
         ]
         found = table.loc[name, ["gap", "frobenius_distance", "disagreement"]]
         assert list(found) == pytest.approx(list(map(float, expected)), rel=1e-5)
-        assert table.gap_of_other_seeds[name] == table.gap[twin]
     assert table.disagreement[["4.pt", "5.pt"]].isna().all()
-    ranking = gradbound.rank_measures(table).set_index("measure")
-    assert set(ranking.nets) == {4}
-    assert ranking.loc["gap_of_other_seeds", ["granulated_tau", "cmi"]].isna().all()
+    assert set(gradbound.rank_measures(table).nets) == {4}
 
 
 def test_the_shell_gives_the_same_table_and_follows_an_edited_one(nets, gradbound_cli, out):
