@@ -193,6 +193,8 @@ def upgraded_settings(flat: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"dataset.train_size": None, "dataset.label_noise": 0.0}
     if flat.get("model._target_") in ("gradbound.models.mlp", "gradbound.models.cnn"):
         implied |= {"model.activation": "relu", "model.dropout": 0.0}
+    if flat.get("model._target_") == "gradbound.models.resnet18":
+        implied["model.dropout"] = 0.0
     if "train.epochs" in flat:
         implied |= {"train.optimizer": "torch.optim.SGD", "train.weight_decay": 0.0}
         implied["train.stop_loss"] = None

@@ -13,6 +13,7 @@ from gradbound.data.builtin import mnist_sample
 from gradbound.errors import SettingError, VerificationError
 from gradbound.store.features import FeatureStore
 from gradbound.store.files import load_artifact, save_artifact
+from gradbound.store.migrate import upgraded_settings
 from gradbound.store.records import Records
 
 FIRST, SECOND, THIRD = (ROOT / "tests/fixtures" / n for n in ("format_1", "version_2", "version_3"))
@@ -41,6 +42,7 @@ def test_a_run_stored_before_a_setting_existed_shows_the_value_that_it_used():
     used = gradbound.load_results(FIRST).query("train == 'sgd'")
     newer = used[["model.activation", "train.optimizer", "train.weight_decay"]].drop_duplicates()
     assert newer.to_numpy().tolist() == [["relu", "torch.optim.SGD", 0]]
+    assert upgraded_settings({"model._target_": "gradbound.models.resnet18"})["model.dropout"] == 0
 
 
 def test_stored_measures_and_features_are_read():
