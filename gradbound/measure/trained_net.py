@@ -73,15 +73,15 @@ def _log_scaling(step: Step) -> float:
     return 2 * SCALINGS[step.name] * np.log(abs(constant))
 
 
-def _crossing(rising: Callable[[float], float], start: float, step: float) -> float:
-    """Walk to where the flatness search's function passes 0, and interpolate in the last step."""
+def _crossing(rising: Callable[[float], float], start: float, step: float) -> float | None:
+    """Walk to where the function passes 0, if that is near, and interpolate in the last step."""
     before = rising(start)
     step = -step if before > 0 else step
     for steps in range(1, 21):
         if ((after := rising(start + steps * step)) > 0) != (before > 0):
             return start + step * (steps - after / (after - before))
         before = after
-    raise NotApplicableError("no size of noise adds just 0.1 to the training error")
+    return None
 
 
 def _is_vector(weight: Tensor) -> bool:
@@ -370,8 +370,14 @@ class TrainedNet:
                 errors.append(~(self.margins_of(self.train.take(sample), network) > 0))
             return math.sqrt(np.mean(errors)) - math.sqrt(target)
 
-        rough = _crossing(partial(excess, ROUGH_DRAWS), math.log(guess), 0.7)
-        return math.exp(_crossing(partial(excess, NOISE_DRAWS), rough, 0.15))
+        # A few draws may never err enough, as when each leaves only the commonest class.
+        for draws in (ROUGH_DRAWS, NOISE_DRAWS):
+            rough = _crossing(partial(excess, draws), math.log(guess), 0.7)
+            if rough is not None and (
+                (found := _crossing(partial(excess, NOISE_DRAWS), rough, 0.15)) is not None
+            ):
+                return math.exp(found)
+        raise NotApplicableError("no size of noise adds just 0.1 to the training error")
 
     @cached_property
     def sigma(self) -> float:

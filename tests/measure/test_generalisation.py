@@ -148,6 +148,15 @@ def test_flatness_finds_the_noise_that_adds_a_tenth_to_the_error(trained):
         assert found[f"magnitude_pacbayes_{name}"] == pytest.approx(bound, rel=1e-4)
 
 
+def test_flatness_is_found_where_some_draws_leave_only_the_commonest_class():
+    y = (torch.rand(600) < 0.04).long()
+    x = torch.rand(600, 10) + 0.6 * y[:, None]
+    layers = nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)
+    model, _ = fit(nn.Sequential(*layers), x, y)
+    for seed in range(12):
+        assert gradbound.measure_model(model, (x, y), measures="magnitude_flatness", seed=seed)
+
+
 def test_flatness_of_a_linear_model_has_a_closed_form():
     """With orthonormal inputs, each margin of 1 gets its own noise N(0, 2σ²)."""
     model, y = nn.Linear(600, 2, bias=False), torch.arange(600) % 2
