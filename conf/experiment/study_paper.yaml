@@ -11,17 +11,19 @@ shared:
 cases:
   - dataset: mnist
     model: mlp
-    each: &grid
-      dataset.train_size: [10000, 50000]
+    each:
+      <<: &grid
+        dataset.train_size: [10000, 50000]
+        model.dropout: [0.0, 0.2]
+        train.learning_rate: [0.01, 0.03]
+        train.batch_size: [64, 256]
+        train.weight_decay: [0.0, 0.0003]
+      model.depth: [2, 4]
       model.width: [128, 512]
-      model.dropout: [0.0, 0.2]
-      train.learning_rate: [0.01, 0.03]
-      train.batch_size: [64, 256]
-      train.weight_decay: [0.0, 0.0003]
   - dataset: cifar10
     model: cnn
     model.hidden: 512
-    each: {<<: *grid, model.width: [32, 64]}
+    each: {<<: *grid, model.depth: [2, 3], model.width: [32, 64]}
   - dataset: cifar10
     model: resnet18
     each: {<<: *grid, model.width: [16, 32]}

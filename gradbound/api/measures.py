@@ -171,8 +171,9 @@ def measure_checkpoints(
         seed: Decides the noise with which flatness is measured, and the pairs of `mixup_error`.
 
     Returns:
-        A row for each net, with its `file`, settings, `train_error`, `gap` and measures. `fitted`
-            is false if it diverged, or errs on its training data over half as often as guessing.
+        A row for each net, with its `file`, settings, `train_error`, `train_loss`, `gap` and
+            measures. `fitted` is false if it diverged, or errs on its training data over half as
+            often as guessing.
 
     Examples:
         >>> import tempfile, torch, gradbound

@@ -20,7 +20,8 @@ TABLE = "checkpoints.csv"
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 MOST_TABLE_BYTES = 2**28
 # The table of nets has columns of these names.
-MEASURED = ("m", "gap", "fitted", "train_error", "test_examples", "not_applicable", *MEASURES)
+SCORES = ("gap", "fitted", "train_error", "train_loss")
+MEASURED = ("m", *SCORES, "test_examples", "not_applicable", *MEASURES)
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 

@@ -115,8 +115,9 @@ def noise_to_signal(net: TrainedNet) -> float:
     """One over the mean, over layers h and examples, of √(gᵀBg / gᵀWg), with g = ∇ₕ margin.
 
     B and W are the scatter of h between and within classes. So this takes each gradient for a
-    linear classifier, and asks how well it tells the classes of other examples apart. The layers
-    are the inputs of each dense or convolutional layer but the last. It is our own measure.
+    linear classifier, and asks how well it tells the classes of all the examples apart. The layers
+    are the inputs of each dense or convolutional layer but the last. It is our own measure, and
+    one layer with almost no scatter within classes decides it.
     """
     some = net.some
     if some.y.bincount().max() < 2:
@@ -126,6 +127,8 @@ def noise_to_signal(net: TrainedNet) -> float:
     for chunks in zip(*(layers[:-1] for _, layers in net.hidden_gradients(some)), strict=True):
         values, gradients = (torch.cat(parts).flatten(1) for parts in zip(*chunks, strict=True))
         ratios.append(_signal_to_noise(values, gradients, some.y))
+    if not np.isfinite(ratios).all():
+        raise NotApplicableError("a layer has no gradient, or no scatter within classes along one")
     return 1 / np.mean(ratios)
 
 

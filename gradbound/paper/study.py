@@ -182,15 +182,17 @@ def _table(siblings: list[Family]) -> Table:
         for family in siblings
         for part, suffix in zip(family.shown_parts, ("", " with noise"), strict=False)
     }
-    mains = pd.concat(family.ranking(family.main) for family in siblings)
+    mains = [family.ranking(family.main) for family in siblings]
+    reads = {name: what for ranking in mains for name, what in ranking.reads.items()}
     rows = [
-        {"measure": name, "reads": own.reads.iloc[0], "nets": " + ".join(map(str, own.nets))}
+        {"measure": name, "reads": what}
+        | {"nets": " + ".join(str(ranking.nets.get(name, 0)) for ranking in mains)}
         | {
-            heading + suffix: _cell(ranking, str(name), score)
+            heading + suffix: _cell(ranking, name, score)
             for suffix, ranking in rankings.items()
             for score, heading in HEADINGS.items()
         }
-        for name, own in mains.groupby(level=0, sort=False)
+        for name, what in reads.items()
     ]
     rows.sort(key=lambda row: row["reads"].startswith("held"))
     caption = (
@@ -200,9 +202,9 @@ def _table(siblings: list[Family]) -> Table:
     if any(counts := [ranking.environments.max() for ranking in rankings.values()]):
         caption += (
             " A sign error of 0 is perfect, and a guess gives 0.5. Pairs of grid points that count "
-            f"in it: {listing([*map(str, counts)])}."
+            f"in it, column by column: {listing([str(count) for count in counts if count])}."
         )
-    if (mains.reads == "prior draws").any():
+    if "prior draws" in reads.values():
         caption += " The whole bound and its complexity term are Theorem 3.6's estimates."
     if len(rankings) > len(siblings):
         caption += " The columns with noise add the nets of that size that had label noise."
@@ -318,8 +320,10 @@ def write_study(results: Results, folder: Path) -> None:
             path.unlink()
     for path in () if rows else folder.glob("figure_ranking.*"):
         path.unlink()
-    if any(folder.glob("figure_measures_*.png")):
-        write_scatter_plots(results, folder)
+    if earlier := list(folder.glob("figure_measures_*.p[nd][gf]")):
+        drawn = {path.stem for path in write_scatter_plots(results, folder)}
+        for path in (path for path in earlier if path.stem not in drawn):
+            path.unlink()
 
 
 def write_scatter_plots(results: Results, folder: Path) -> list[Path]:

@@ -28,7 +28,8 @@ def net_row(
         guessing = measured.get("baseline_error", balanced) if measured else balanced
         has_learnt = error <= MOST_OF_GUESSING * guessing
         row["fitted"] = scores["train_loss"] <= stop_loss if stop_loss else has_learnt
-        row["train_error"], row["scores"] = error, tuple(scores.values())
+        row["train_error"], row["train_loss"] = error, float(f"{scores['train_loss']:.7g}")
+        row["scores"] = tuple(scores.values())
         row["gap"] = round(scores["train_accuracy"] - scores["test_accuracy"], 10)
     if measured:
         reasons = (f"{name}: {why}" for name, why in measured["not_applicable"].items())

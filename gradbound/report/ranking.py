@@ -49,10 +49,10 @@ def _measure(table: pd.DataFrame, name: str, by_size: bool) -> np.ndarray:
 def _baselines(
     table: pd.DataFrame, settings: Sequence[str], gaps: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The training error and each setting take the sign that suits them, which favours them."""
+    """The training error and loss, and each setting, take the sign that suits them."""
     if "parameters" in table:
         yield "fewer parameters", -_numbers(table, "parameters")
-    for key in (*table.columns.intersection(["train_error"]), *settings):
+    for key in (*table.columns.intersection(["train_error", "train_loss"]), *settings):
         levels, numeric = _levels(table[key]), pd.to_numeric(table[key], errors="coerce")
         is_ordered = numeric.notna().all()
         if len(set(levels)) == 2 or (is_ordered and len(set(levels)) > 2):
@@ -111,8 +111,9 @@ def rank_measures(
     differences in measure and gap, given at most two settings. It is blind to the measure's sign.
 
     A table from `measure_checkpoints` needs no further argument. Its measures then come best first,
-    among the baselines that cost nothing: fewer parameters, and the training error and each setting
-    with their better sign. If a table's training sizes `m` differ, a standard Q is ranked as Q/m.
+    among the baselines that cost nothing: fewer parameters, and with their better sign the training
+    error, the training loss and each setting. If a table's training sizes `m` differ, a standard Q
+    is ranked as Q/m.
 
     Args:
         table: A DataFrame with a row for each net. Rows with the same settings are its seeds.

@@ -179,6 +179,8 @@ def test_the_report_ranks_the_nets_that_reached_the_loss(gradbound_cli, out):
     scores = ranking.query("part == 'm = 200, clean labels'").set_index("measure")
     tau = kendalltau(clean.grad_sq, clean.gap)[0]
     assert scores.tau["grad_sq"] == pytest.approx(tau, abs=1e-4) and set(scores.nets) == {4}
+    by_loss = abs(kendalltau(results.train_loss[clean.run_id], clean.gap)[0])
+    assert list(scores.tau.filter(like="train_loss")) == pytest.approx([by_loss], abs=1e-4)
     assert scores.tau["log10_complexity_term"] == 0 and "log10_whole_bound" in scores.index
     page = (folder / "study.html").read_text()
     assert f"the gap is {tau:z.2f},".replace("-", "−") in page
@@ -188,7 +190,9 @@ def test_the_report_ranks_the_nets_that_reached_the_loss(gradbound_cli, out):
     assert not plots.exists() and report.main([f"output_dir={out}", "scatter=true"]) == 0
     drawn = plots.read_bytes()
     plots.write_bytes(b"out of date")
+    (of_nets_that_are_gone := folder / "figure_measures_old.pdf").touch()
     build_report(out)
+    assert not of_nets_that_are_gone.exists()
     assert drawn.startswith(b"\x89PNG") and plots.read_bytes() == drawn
 
 
