@@ -27,6 +27,8 @@ STUDIES = ("study", "study_paper", "study_demo")
 NOISE = "dataset.label_noise"
 BOUND, COMPLEXITY = "log10_whole_bound", "log10_complexity_term"
 GRADIENT_NORM = "grad_sq"
+# Our own measure, and the nets from which it was chosen.
+OURS, DEVELOPED_ON = "noise_to_signal", {"experiment": "study", "model": "cnn", "model.width": 16}
 HEADINGS = dict(zip(SCORES, ("τ", "granulated τ", "sign error", "CMI"), strict=True))
 # From this τ on, a measure is said to predict the gap.
 GOOD_TAU = 0.75
@@ -192,9 +194,8 @@ def _table(siblings: list[Family]) -> Table:
             for suffix, ranking in rankings.items()
             for score, heading in HEADINGS.items()
         }
-        for name, what in reads.items()
+        for name, what in sorted(reads.items(), key=lambda item: item[1].startswith("held"))
     ]
-    rows.sort(key=lambda row: row["reads"].startswith("held"))
     caption = (
         f"How well each measure orders the nets by their gap. {_about(siblings)} A τ or a CMI of 1 "
         "is perfect, and a guess gives 0. In brackets are 95% intervals."
@@ -253,6 +254,19 @@ def study_outputs(results: Results) -> list[RankingFigure | Table]:
     return [ranking_figure(rankings, _about(found), tag), *tables]
 
 
+def _without_development_nets(family: Family) -> list[str]:
+    """A measure's score is too high on the nets from which it was chosen."""
+    nets = family.parts[family.main]
+    is_seen = nets.run_id.isin(family.results.where(DEVELOPED_ON).distinct("run_id"))
+    if OURS not in nets or not is_seen.any():
+        return []
+    text = f"We developed {OURS} on {is_seen.sum()} of these nets"
+    if is_seen.all():
+        return [text]
+    others = rank_measures(nets[~is_seen], [OURS]).set_index("measure")
+    return [f"{text}, and on the others it has {_cell(others, OURS, 'tau')}"]
+
+
 def _standing(family: Family) -> str:
     """Give the gradient norm's rank, and its distance from the best of each kind of rival."""
     ranking = family.ranking(family.main).dropna(subset="tau")
@@ -274,6 +288,7 @@ def _standing(family: Family) -> str:
     ]
     if BOUND in ranking.index:
         leads.append(f"Theorem 3.6's whole bound has {_cell(ranking, BOUND, 'tau')}")
+    leads += _without_development_nets(family)
     rank = 1 + (fair.tau > fair.tau[GRADIENT_NORM]).sum()
     own = (
         f"For {family.main_nets}, the gradient norm's Kendall τ with the gap is "

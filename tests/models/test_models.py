@@ -94,6 +94,12 @@ def test_conf_and_the_signature_give_the_same_defaults(name):
     defaults |= {"layers": int(name[3:])} if name.startswith("vgg") else {}
     defaults |= {"skip": False} if "noskip" in name else {}
     defaults |= {"batchnorm": False} if "nobn" in name else {}
+    # One function builds both, and each offers the settings that leave its name true.
+    if name == "narrow_resnet":
+        defaults |= {"width": 16, "blocks": 1, "stride": 2}
+        assert (defaults.pop("skip"), defaults.pop("batchnorm")) == (True, True)
+    elif "blocks" in defaults:
+        assert (defaults.pop("blocks"), defaults.pop("stride")) == (2, 1)
     assert values == {"name": name} | {
         key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()
     }
