@@ -9,6 +9,9 @@ import gradbound
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REFERENCE = ROOT / "outputs/reference/report"
+# In the report's order, which decides the resampling.
+STUDY_SETTINGS = [f"model.{key}" for key in ("depth", "width", "blocks", "dropout")]
+STUDY_SETTINGS += [f"train.{key}" for key in ("batch_size", "learning_rate", "weight_decay")]
 
 
 @pytest.mark.parametrize("name", ["certificates.md", "library.md", "workbench.md"])
@@ -54,12 +57,43 @@ def test_the_readmes_certificates_are_the_references():
     assert set() < set(re.findall(r"0\.\d+", rows)) <= stored
 
 
+def study_families():
+    nets = pd.read_csv(REFERENCE / "measures.csv").query("fitted")
+    return [nets[nets.model == model] for model in ("mlp", "cnn", "narrow_resnet")]
+
+
+def study_cell(nets, measure, against=None):
+    """A τ, or a difference of two, from each net's values. `narrow` is the baseline of width."""
+    settings = [key for key in STUDY_SETTINGS if nets[key].nunique() > 1]
+    nets = nets.assign(narrow=-nets["model.width"])
+    row = gradbound.rank_measures(nets, [measure], settings, against=against).iloc[0]
+    score = "tau_difference" if against else "tau"
+    cell = "{:z.2f} [{:z.2f}, {:z.2f}]".format(*row[[score, f"{score}_low", f"{score}_high"]])
+    return cell.replace("-", "−") if row.nets else "none"
+
+
 def test_the_studys_scores_are_the_references():
-    page = (ROOT / "docs/study.md").read_text()
-    rows = re.findall(r"^\| `([\w. ]+)`.* \| (−?0\.\d\d) \| (−?0\.\d\d) \|$", page, re.MULTILINE)
-    for column, dataset in enumerate(("mnist", "cifar10"), 1):
-        scores = pd.read_csv(REFERENCE / f"ranking_study_{dataset}.csv", index_col="measure")["τ"]
-        assert [row[column] for row in rows] == [scores[row[0]].split()[0] for row in rows] != []
+    page, families = (ROOT / "docs/study.md").read_text(), study_families()
+    rows = re.findall(
+        r"^\| `([\w. ]+)`( less `[\w. ]+`)?[^|]* \| (.*\d\].*) \|$", page, re.MULTILINE
+    )
+    assert len(rows) > 15
+    for measure, less, cells in rows:
+        names = [name.replace("lower model.width", "narrow") for name in (measure, less[7:-1])]
+        assert cells == " | ".join(study_cell(nets, *names) for nets in families), measure
+    unseen = families[1][families[1]["model.width"] == 32]
+    for against in (None, "frobenius_norm", "train.learning_rate"):
+        assert study_cell(unseen, "noise_to_signal", against) in page
+    assert study_cell(unseen, "noise_to_signal") in (REFERENCE / "study.html").read_text()
+
+
+def test_the_readmes_answer_is_the_references():
+    answer = (ROOT / "README.md").read_text().split("**Does the gradient")[1].split("\n## ")[0]
+    page = (REFERENCE / "study.html").read_text()
+    assert "generalisation? Worse than a baseline" in page and "Worse than a baseline" in answer
+    cells = re.findall(r"−?0\.\d\d \[.*?\]", answer)
+    assert [cell for cell in cells if cell not in page] == [] != cells
+    assert [len(nets) for nets in study_families()] == [192, 128, 93]
 
 
 def test_the_api_reference_has_every_public_name():

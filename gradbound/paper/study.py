@@ -216,7 +216,8 @@ def _table(siblings: list[Family]) -> Table:
 
 def _about(found: list[Family]) -> str:
     tag = profile_tag(Results.joined(family.results for family in found))
-    return " ".join(family.about() for family in found) + (f" Runs: {tag}." if tag else "")
+    notes = [f"{note}." for family in found for note in _without_development_nets(family)]
+    return " ".join([*(f.about() for f in found), *notes, *[f"Runs: {tag}."] * bool(tag)])
 
 
 def _of_latest_set(results: Results) -> Results:
@@ -260,7 +261,7 @@ def _without_development_nets(family: Family) -> list[str]:
     is_seen = nets.run_id.isin(family.results.where(DEVELOPED_ON).distinct("run_id"))
     if OURS not in nets or not is_seen.any():
         return []
-    text = f"We developed {OURS} on {is_seen.sum()} of these nets"
+    text = f"We developed {OURS} on {is_seen.sum()} of the {family.results['model']} nets"
     if is_seen.all():
         return [text]
     others = rank_measures(nets[~is_seen], [OURS]).set_index("measure")
@@ -303,12 +304,15 @@ def answer(results: Results) -> list[str]:
     found = [f for f in ranked_families(results) if GRADIENT_NORM in f.ranking(f.main).tau.dropna()]
     if not found:
         return []
-    own = pd.DataFrame([family.ranking(family.main).loc[GRADIENT_NORM] for family in found])
+    rankings = [family.ranking(family.main) for family in found]
+    own = pd.DataFrame([ranking.loc[GRADIENT_NORM] for ranking in rankings])
     verdict = "Not measurably"
     if (own.tau_high < 0).all():
         verdict = "No, it orders these nets backwards"
     elif (own.tau_low > 0).any():
         verdict = "Yes" if (own.tau >= GOOD_TAU).all() else "Only in part"
+        if all((r.tau_difference_low[r.reads == BASELINE] > 0).any() for r in rankings):
+            verdict = "Worse than a baseline that costs nothing"
     caution = "In brackets are 95% intervals. They do not allow for choosing the best afterwards."
     return [f"{QUESTION} {verdict}.", *map(_standing, found), caution]
 
