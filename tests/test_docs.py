@@ -62,25 +62,30 @@ def study_families():
     return [nets[nets.model == model] for model in ("mlp", "cnn", "narrow_resnet")]
 
 
-def study_cell(nets, measure, against=None):
+def study_cell(nets, measure, against=None, difference="tau_difference"):
     """A τ, or a difference of two, from each net's values. `narrow` is the baseline of width."""
     settings = [key for key in STUDY_SETTINGS if nets[key].nunique() > 1]
     nets = nets.assign(narrow=-nets["model.width"])
     row = gradbound.rank_measures(nets, [measure], settings, against=against).iloc[0]
-    score = "tau_difference" if against else "tau"
+    score = difference if against else "tau"
     cell = "{:z.2f} [{:z.2f}, {:z.2f}]".format(*row[[score, f"{score}_low", f"{score}_high"]])
     return cell.replace("-", "−") if row.nets else "none"
 
 
 def test_the_studys_scores_are_the_references():
     page, families = (ROOT / "docs/study.md").read_text(), study_families()
-    rows = re.findall(
-        r"^\| `([\w. ]+)`( less `[\w. ]+`)?[^|]* \| (.*\d\].*) \|$", page, re.MULTILINE
-    )
-    assert len(rows) > 15
-    for measure, less, cells in rows:
+    pattern = r"^\| `([\w. ]+)`( less `[\w. ]+`)?([^|]*) \| (.*\d\].*) \|$"
+    rows = list(re.finditer(pattern, page, re.MULTILINE))
+    assert len(rows) > 30
+    for row in rows:
+        measure, less, note, cells = row.groups("")
         names = [name.replace("lower model.width", "narrow") for name in (measure, less[7:-1])]
-        assert cells == " | ".join(study_cell(nets, *names) for nets in families), measure
+        score = "somers" if row.start() > page.index("| Difference in Somers' D") else "tau"
+        width = {"narrower nets": "min", "wider nets": "max"}.get(note.split(", ")[-1])
+        parts = [
+            n[n["model.width"] == n["model.width"].agg(width)] if width else n for n in families
+        ]
+        assert cells == " | ".join(study_cell(n, *names, f"{score}_difference") for n in parts), row
     unseen = families[1][families[1]["model.width"] == 32]
     for against in (None, "frobenius_norm", "train.learning_rate"):
         assert study_cell(unseen, "noise_to_signal", against) in page
@@ -90,7 +95,7 @@ def test_the_studys_scores_are_the_references():
 def test_the_readmes_answer_is_the_references():
     answer = (ROOT / "README.md").read_text().split("**Does the gradient")[1].split("\n## ")[0]
     page = (REFERENCE / "study.html").read_text()
-    assert "generalisation? Worse than a baseline" in page and "Worse than a baseline" in answer
+    assert "generalisation? Only in part." in page and "generalisation?** Only in part" in answer
     cells = re.findall(r"−?0\.\d\d \[.*?\]", answer)
     assert [cell for cell in cells if cell not in page] == [] != cells
     assert [len(nets) for nets in study_families()] == [192, 128, 93]

@@ -268,6 +268,19 @@ def _without_development_nets(family: Family) -> list[str]:
     return [f"{text}, and on the others it has {_cell(others, OURS, 'tau')}"]
 
 
+def _lead(ranking: pd.DataFrame, rival: str) -> str:
+    text = f"a difference of {_cell(ranking, rival, 'tau_difference')}"
+    if abs(ranking.tau_difference[rival] - ranking.somers_difference[rival]) >= 0.01:
+        text += f", or {_cell(ranking, rival, 'somers_difference')} if ties count as guesses"
+    return text
+
+
+def loses_to_a_baseline(ranking: pd.DataFrame) -> bool:
+    """A setting has few values, so its lead must hold however its ties are counted."""
+    free = ranking[ranking.reads == BASELINE]
+    return bool(((free.tau_difference_low > 0) & (free.somers_difference_low > 0)).any())
+
+
 def _standing(family: Family) -> str:
     """Give the gradient norm's rank, and its distance from the best of each kind of rival."""
     ranking = family.ranking(family.main).dropna(subset="tau")
@@ -282,8 +295,7 @@ def _standing(family: Family) -> str:
     }
     leaders = {rows.index[0]: words for words, rows in reversed(rivals.items()) if len(rows)}
     leads = [
-        f"{words}, {name}, has {_cell(ranking, name, 'tau')}, a difference of "
-        + str(_cell(ranking, name, "tau_difference"))
+        f"{words}, {name}, has {_cell(ranking, name, 'tau')}, {_lead(ranking, name)}"
         for name, words in reversed(leaders.items())
         if name != GRADIENT_NORM
     ]
@@ -311,7 +323,7 @@ def answer(results: Results) -> list[str]:
         verdict = "No, it orders these nets backwards"
     elif (own.tau_low > 0).any():
         verdict = "Yes" if (own.tau >= GOOD_TAU).all() else "Only in part"
-        if all((r.tau_difference_low[r.reads == BASELINE] > 0).any() for r in rankings):
+        if all(map(loses_to_a_baseline, rankings)):
             verdict = "Worse than a baseline that costs nothing"
     caution = "In brackets are 95% intervals. They do not allow for choosing the best afterwards."
     return [f"{QUESTION} {verdict}.", *map(_standing, found), caution]

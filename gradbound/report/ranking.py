@@ -12,7 +12,7 @@ from gradbound.checks import COUNT, SEED, TEXT, some
 from gradbound.errors import DataError, SettingError
 from gradbound.measure.catalogue import LOGARITHMS, STANDARD
 from gradbound.progress import counted
-from gradbound.report.scores import named, scores, tau_difference
+from gradbound.report.scores import differences, scores
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,9 @@ def rank_measures(
             it is read from the column of that name, or else 10,000.
         seed: Decides the resampling.
         baselines: Add the baselines' rows. By default they come if `measures` is not given.
-        against: A measure whose τ is subtracted from each one's, in `tau_difference`.
+        against: A measure whose τ is subtracted from each one's, in `tau_difference`. The
+            column `somers_difference` does so with Somers' D, which counts a measure's ties as
+            guesses. τ-b forgives them in part, which favours a setting with few values.
 
     Returns:
         A row for each measure, in the order given. Each score has a 95% interval, in `…_low` and
@@ -177,9 +179,7 @@ def rank_measures(
             if against:
                 other = np.column_stack([_measure(table, against, by_size), gaps])
                 kept &= ~np.isnan(other[:, 0])
-                row |= named(
-                    "tau_difference", tau_difference(nets[kept], other[kept], grid[kept], seed)
-                )
+                row |= differences(nets[kept], other[kept], grid[kept], seed)
         rows.append(row)
     ranking = _best_first(pd.DataFrame(rows)) if is_complete else pd.DataFrame(rows)
     ranking.attrs = {"unfitted": len(whole) - len(table)}

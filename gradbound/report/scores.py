@@ -32,6 +32,12 @@ def _tau(sums: np.ndarray) -> np.ndarray:
     return concordance / np.sqrt(np.where(untied_in_measure, untied_in_measure, 1) * untied_in_gap)
 
 
+def _somers(sums: np.ndarray) -> np.ndarray:
+    """Somers' D counts a measure's ties as guesses. τ-b forgives them in part."""
+    concordance, _, untied_in_gap = sums
+    return concordance / untied_in_gap
+
+
 def _pair_sums(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For each net of `second`, sum what τ-b needs over its pairs with the nets of `first`."""
     first, second = first[:, None], second[None]
@@ -126,25 +132,31 @@ class Resampled:
         pairs[:, 0] = 0
         return pairs
 
-    def taus(self, nets: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    def pair_sums(self, nets: np.ndarray, prior: np.ndarray) -> np.ndarray:
         right, wrong = prior
         pairs_of_nets = 2 * (len(nets) / max(1, len(self.points))) ** 2
         sums = pairs_of_nets * np.array([right - wrong, right + wrong, right + wrong])
         for own, weight in zip(self.by_point(nets), self.weights, strict=True):
             by_point = [np.bincount(self.point_of, column) for column in _pair_sums(own, nets).T]
             sums += weight * (np.array(by_point) @ self.weights)
-        return _tau(sums)
+        return sums
 
 
-def named(name: str, score: Score) -> dict[str, float]:
+def _named(name: str, score: Score) -> dict[str, float]:
     return {name + end: value for end, value in zip(("", "_low", "_high"), score, strict=True)}
 
 
-def tau_difference(nets: np.ndarray, other: np.ndarray, grid: pd.DataFrame, seed: int) -> Score:
-    """Subtract the τ of the `other` measure, with both resampled alike."""
+def differences(
+    nets: np.ndarray, other: np.ndarray, grid: pd.DataFrame, seed: int
+) -> dict[str, float]:
+    """Subtract the τ and the Somers' D of the `other` measure, with both resampled alike."""
     resampled = Resampled(grid, seed)
-    own, others = (resampled.taus(each, resampled.prior()) for each in (nets, other))
-    return _resampled(own - others, len(resampled.points))
+    own, others = (resampled.pair_sums(each, resampled.prior()) for each in (nets, other))
+    points = len(resampled.points)
+    return {
+        **_named("tau_difference", _resampled(_tau(own) - _tau(others), points)),
+        **_named("somers_difference", _resampled(_somers(own) - _somers(others), points)),
+    }
 
 
 def scores(nets: np.ndarray, grid: pd.DataFrame, test_examples: int, seed: int) -> dict[str, Any]:
@@ -155,16 +167,16 @@ def scores(nets: np.ndarray, grid: pd.DataFrame, test_examples: int, seed: int) 
     # Rounding in a mean must not break a tie.
     means = np.array([[float(f"{mean:.12g}") for mean in own.mean(0)] for own in at]).reshape(-1, 2)
     right, wrong = prior = resampled.prior()
-    taus, errors = resampled.taus(nets, prior), []
+    taus, errors = _tau(resampled.pair_sums(nets, prior)), []
     for a, b in _environments(lines, np.bincount(resampled.point_of)):
         if not np.isnan(error := _sign_error(at[a], at[b], test_examples)):
             errors.append(error)
             right += (1 - error) * weights[a] * weights[b]
             wrong += error * weights[a] * weights[b]
     return {
-        **named("tau", _resampled(taus, len(points))),
-        **named("granulated_tau", _granulated(means, lines)),
-        **named("sign_error", _resampled(wrong / (right + wrong), len(points))),
+        **_named("tau", _resampled(taus, len(points))),
+        **_named("granulated_tau", _granulated(means, lines)),
+        **_named("sign_error", _resampled(wrong / (right + wrong), len(points))),
         "worst_sign_error": max(errors, default=np.nan),
         "environments": len(errors),
         "cmi": _cmi(means, points),

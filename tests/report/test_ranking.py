@@ -6,10 +6,11 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import kendalltau
+from scipy.stats import kendalltau, somersd
 
 from gradbound import rank_measures
 from gradbound.errors import DataError
+from gradbound.paper.study import loses_to_a_baseline
 
 SCORES = ["tau", "granulated_tau", "sign_error", "worst_sign_error"]
 
@@ -201,6 +202,20 @@ def test_a_whole_ranking_has_baselines_and_leaves_out_nets_that_did_not_fit():
     assert found.attrs["unfitted"] == 1
     with pytest.raises(DataError, match="None of the 12 nets fitted"):
         rank_measures(nets.assign(fitted=False))
+
+
+@pytest.mark.parametrize(("noise", "loses"), [(0.3, False), (5.0, True)])
+def test_a_baselines_lead_must_hold_when_its_ties_count_as_guesses(noise, loses):
+    generator = np.random.default_rng(0)
+    nets = grid(width=[0, 1], rate=range(100))
+    nets["gap"] = ((nets.width + generator.random(200)) / 2).round(2)
+    nets["grad_sq"] = nets.gap + noise * generator.normal(size=200)
+    nets = measured(nets, ["width", "rate"], grad_sq="training data")
+    found = rank_measures(nets, against="grad_sq").set_index("measure")
+    width, norm = (somersd(nets.gap, nets[name]).statistic for name in ("width", "grad_sq"))
+    assert found.somers_difference["higher width"] == pytest.approx(width - norm)
+    assert found.tau_difference_low["higher width"] > 0
+    assert loses_to_a_baseline(found) is loses
 
 
 def test_standard_measures_are_divided_by_the_training_size_and_others_are_not():
