@@ -300,7 +300,8 @@ def _standing(family: Family) -> str:
         if name != GRADIENT_NORM
     ]
     if BOUND in ranking.index:
-        leads.append(f"Theorem 3.6's whole bound has {_cell(ranking, BOUND, 'tau')}")
+        tau = _cell(ranking, BOUND, "tau")
+        leads.append(f"the estimate of Theorem 3.6's whole bound has {tau}")
     leads += _without_development_nets(family)
     rank = 1 + (fair.tau > fair.tau[GRADIENT_NORM]).sum()
     own = (
